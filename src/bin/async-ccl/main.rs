@@ -1,0 +1,3 @@
+//! The `async-ccl` program.
+
+fn main() {}

@@ -1,0 +1,104 @@
+//! Element types and reduction operators.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+mod sealed {
+    pub trait Sealed: bytemuck::Pod {}
+}
+
+/// A type that a [`Buffer`](crate::Buffer) can hold. This trait is sealed.
+pub trait Element:
+    sealed::Sealed + Copy + Default + PartialOrd + fmt::Debug + fmt::Display + Send + Sync + 'static
+{
+    /// This type, as a value.
+    const TYPE: ElementType;
+}
+
+macro_rules! elements {
+    ($($variant:ident = $type:ident),*) => {
+        /// An [`Element`] type, as a value. It displays as the Rust name.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum ElementType {
+            $(#[doc = concat!("[`", stringify!($type), "`](type@", stringify!($type), ")")] $variant),*
+        }
+
+        impl ElementType {
+            /// Every type. Its position here is its number on the wire, so new ones go last.
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The size of one element, in bytes.
+            pub const fn size(self) -> usize {
+                match self {
+                    $(Self::$variant => size_of::<$type>()),*
+                }
+            }
+        }
+
+        impl fmt::Display for ElementType {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => stringify!($type)),*
+                })
+            }
+        }
+
+        $(
+            impl sealed::Sealed for $type {}
+
+            impl Element for $type {
+                const TYPE: ElementType = ElementType::$variant;
+            }
+        )*
+    };
+}
+
+elements!(
+    I8 = i8,
+    U8 = u8,
+    I32 = i32,
+    U32 = u32,
+    I64 = i64,
+    U64 = u64,
+    F16 = f16,
+    Bf16 = bf16,
+    F32 = f32,
+    F64 = f64
+);
+
+impl ElementType {
+    /// Whether this is a floating-point type.
+    pub const fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
+    }
+}
+
+/// How a reduction combines the ranks' elements.
+///
+/// On the host every rank gets the same bits. `f16` and `bf16` accumulate in `f32` and round once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// The sum. Integers wrap.
+    Sum,
+    /// The product. Integers wrap.
+    Prod,
+    /// The least element. NaN wins.
+    Min,
+    /// The greatest element. NaN wins.
+    Max,
+    /// The sum divided by the number of ranks. Unsupported for integers.
+    Avg,
+}
+
+impl ReduceOp {
+    /// Every operator. Its position here is its number on the wire, so new ones go last.
+    pub(crate) const ALL: &[Self] = &[Self::Sum, Self::Prod, Self::Min, Self::Max, Self::Avg];
+
+    /// Whether this operator has a meaning for `element`.
+    pub(crate) fn applies_to(self, element: ElementType) -> bool {
+        self != Self::Avg || element.is_float()
+    }
+}

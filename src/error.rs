@@ -1,0 +1,212 @@
+//! The crate's one error type.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// A `Result` whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or an operation failed.
+///
+/// Cloning is cheap: one cause reaches every operation that depended on it.
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+struct Inner {
+    kind: ErrorKind,
+    message: String,
+    ranks: Vec<usize>,
+    source: Option<Box<dyn std::error::Error + Send + Sync>>,
+}
+
+/// What sort of failure an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting is wrong.
+    InvalidArgument,
+    /// Ranks disagree about a call, or about how to form a group.
+    Mismatch,
+    /// A timed wait ran out. The operation carries on and can be awaited again.
+    WaitElapsed,
+    /// An operation, or start-up, passed its deadline.
+    DeadlineExceeded,
+    /// The operation was cancelled, or its group was aborted or dropped.
+    Cancelled,
+    /// A rank exited, left the group or cannot be reached.
+    PeerLost,
+    /// A driver, a resource or a quorum is missing.
+    Unavailable,
+    /// The back end does not offer this.
+    Unsupported,
+    /// A launched closure panicked or returned an error.
+    LaunchFailed,
+}
+
+impl ErrorKind {
+    /// Every kind. Its position here is its number on the wire, so new ones go last.
+    const ALL: [Self; 9] = [
+        Self::InvalidArgument,
+        Self::Mismatch,
+        Self::WaitElapsed,
+        Self::DeadlineExceeded,
+        Self::Cancelled,
+        Self::PeerLost,
+        Self::Unavailable,
+        Self::Unsupported,
+        Self::LaunchFailed,
+    ];
+}
+
+impl Error {
+    /// What sort of failure this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The ranks at fault (dead, absent, disagreeing or cancelling), in ascending order.
+    ///
+    /// They are numbered as in the group where the failure began. Empty if no rank is to blame.
+    pub fn ranks(&self) -> &[usize] {
+        &self.0.ranks
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::blaming(kind, [], message)
+    }
+
+    #[cold]
+    pub(crate) fn blaming(
+        kind: ErrorKind,
+        ranks: impl IntoIterator<Item = usize>,
+        message: impl Into<String>,
+    ) -> Self {
+        let mut ranks = Vec::from_iter(ranks);
+        ranks.sort_unstable();
+        ranks.dedup();
+        Self(Arc::new(Inner { kind, message: message.into(), ranks, source: None }))
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, message)
+    }
+
+    /// The operating system refused something that `attempt` needs.
+    pub(crate) fn os(attempt: impl fmt::Display, cause: impl Into<std::io::Error>) -> Self {
+        Self::new(ErrorKind::Unavailable, format!("cannot {attempt}: {}", cause.into()))
+    }
+
+    /// A launched closure returned `source`.
+    pub(crate) fn launch(source: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        Self(Arc::new(Inner {
+            kind: ErrorKind::LaunchFailed,
+            message: format!("a launched closure failed: {source}"),
+            ranks: Vec::new(),
+            source: Some(source),
+        }))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+/// Reads well when `main` returns the error.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+/// An [`Error`] as it travels between ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct WireError {
+    kind: u8,
+    ranks: Vec<usize>,
+    message: String,
+}
+
+impl WireError {
+    /// Longer messages are cut, so that a cause always fits a socket's buffer.
+    const MAX_MESSAGE: usize = 8 << 10;
+}
+
+impl From<&Error> for WireError {
+    fn from(error: &Error) -> Self {
+        let message = &error.0.message;
+        let end =
+            (0..=message.len().min(Self::MAX_MESSAGE)).rfind(|&at| message.is_char_boundary(at));
+        Self {
+            kind: error.kind() as u8,
+            ranks: error.ranks().to_vec(),
+            message: message[..end.unwrap_or(0)].to_owned(),
+        }
+    }
+}
+
+impl From<WireError> for Error {
+    fn from(wire: WireError) -> Self {
+        let kind = ErrorKind::ALL.get(usize::from(wire.kind)).copied();
+        Self::blaming(kind.unwrap_or(ErrorKind::PeerLost), wire.ranks, wire.message)
+    }
+}
+
+/// Displays ranks as `rank 2` or `ranks 0, 3-7`.
+pub(crate) struct RankList<'a>(pub(crate) &'a [usize]);
+
+impl fmt::Display for RankList<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0.len() {
+            0 => "no rank",
+            1 => "rank ",
+            _ => "ranks ",
+        })?;
+        for (index, run) in self.0.chunk_by(|a, b| a + 1 == *b).enumerate() {
+            if index > 0 {
+                f.write_str(", ")?;
+            }
+            match run {
+                [first, second] => write!(f, "{first}, {second}")?,
+                [first, .., last] => write!(f, "{first}-{last}")?,
+                _ => write!(f, "{}", run[0])?,
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_kind_survives_the_wire() {
+        for kind in ErrorKind::ALL {
+            let back = Error::from(WireError::from(&Error::blaming(kind, [3, 1, 3], "why")));
+            assert_eq!((back.kind(), back.ranks(), &*back.to_string()), (kind, &[1, 3][..], "why"));
+        }
+    }
+
+    #[test]
+    fn long_messages_are_cut_between_characters() {
+        let wire = WireError::from(&Error::invalid("€".repeat(10_000)));
+        assert_eq!(wire.message, "€".repeat(WireError::MAX_MESSAGE / 3));
+    }
+
+    #[test]
+    fn rank_lists_fold_runs() {
+        assert_eq!(RankList(&[]).to_string(), "no rank");
+        assert_eq!(RankList(&[2]).to_string(), "rank 2");
+        assert_eq!(RankList(&[0, 1, 3, 5, 6, 7]).to_string(), "ranks 0, 1, 3, 5-7");
+    }
+}

@@ -1,0 +1,10 @@
+//! Collective communication as futures, ordered by device streams and events.
+
+mod element;
+mod error;
+mod runtime;
+
+pub use half;
+
+pub use crate::element::{Element, ElementType, ReduceOp};
+pub use crate::error::{Error, ErrorKind, Result};
