@@ -2,6 +2,7 @@
 
 mod element;
 mod error;
+mod reduce;
 mod runtime;
 
 pub use half;

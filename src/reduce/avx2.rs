@@ -1,0 +1,68 @@
+//! The loop compiled for AVX2, with F16C to convert `f16`.
+
+use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+
+use bytemuck::cast;
+
+use super::format::Format;
+use super::kernel::{Isa, Job};
+use super::op::Op;
+
+/// The number of elements that one F16C instruction converts.
+const LANES: usize = 8;
+
+/// Whether this CPU supports [`Avx2`].
+#[inline]
+pub(super) fn is_available() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+}
+
+/// AVX2 and F16C.
+pub(super) struct Avx2;
+
+impl Isa for Avx2 {
+    type F16 = F16c;
+
+    #[target_feature(enable = "avx2,f16c")]
+    unsafe fn run<F: Format, const BLOCK: usize>(op: impl Op<F::Acc>, job: &Job<'_>) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { job.run::<F, BLOCK>(op) }
+    }
+}
+
+/// `f16`, converted by the CPU. It must be used only inside [`Avx2::run`].
+pub(super) struct F16c;
+
+impl Format for F16c {
+    type Stored = u16;
+    type Acc = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(stored: [u16; N]) -> [f32; N] {
+        // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
+        by_vectors(stored, |vector| cast(unsafe { _mm256_cvtph_ps(cast(vector)) }))
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(acc: [f32; N]) -> [u16; N] {
+        by_vectors(acc, |vector| {
+            // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
+            cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector)) })
+        })
+    }
+}
+
+/// Converts `from` a vector at a time, padding a partial vector with zeros.
+#[inline(always)]
+fn by_vectors<T: Copy + Default, U: Copy + Default, const N: usize>(
+    from: [T; N],
+    convert: impl Fn([T; LANES]) -> [U; LANES],
+) -> [U; N] {
+    let mut to = [U::default(); N];
+    for (from, to) in from.chunks(LANES).zip(to.chunks_mut(LANES)) {
+        let mut vector = [T::default(); LANES];
+        vector[..from.len()].copy_from_slice(from);
+        to.copy_from_slice(&convert(vector)[..to.len()]);
+    }
+    to
+}

@@ -1,0 +1,128 @@
+//! How elements lie in memory, and how they become accumulators and back.
+//!
+//! The conversions of the `half` crate branch on every element, which keeps a loop from being
+//! vectorised. These do not, and the tests hold them to `half`'s results.
+
+use std::marker::PhantomData;
+
+use super::op::Number;
+
+/// An element type, converted `N` elements at a time.
+pub(super) trait Format {
+    /// An element in memory. Every bit pattern is valid.
+    type Stored: bytemuck::Pod;
+    /// What it accumulates in.
+    type Acc: Number;
+
+    /// Converts exactly, except that a NaN may become another NaN.
+    fn widen<const N: usize>(stored: [Self::Stored; N]) -> [Self::Acc; N];
+
+    /// Rounds [canonical](Number::canonical) values to nearest even.
+    fn narrow<const N: usize>(acc: [Self::Acc; N]) -> [Self::Stored; N];
+}
+
+/// A type that accumulates as itself.
+pub(super) struct Native<T>(PhantomData<T>);
+
+impl<T: Number + bytemuck::Pod> Format for Native<T> {
+    type Stored = T;
+    type Acc = T;
+
+    #[inline(always)]
+    fn widen<const N: usize>(stored: [T; N]) -> [T; N] {
+        stored
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(acc: [T; N]) -> [T; N] {
+        acc
+    }
+}
+
+/// `bf16`, which is the upper half of an `f32`.
+pub(super) struct Bf16;
+
+impl Format for Bf16 {
+    type Stored = u16;
+    type Acc = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(stored: [u16; N]) -> [f32; N] {
+        map(stored, |bits| f32::from_bits(u32::from(bits) << 16))
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(acc: [f32; N]) -> [u16; N] {
+        map(acc, |value| shift_rounding(value.to_bits(), 16) as u16)
+    }
+}
+
+/// `f16`, converted without special instructions.
+pub(super) struct F16;
+
+impl F16 {
+    const SIGN: u32 = 0x8000;
+    const INFINITY: u32 = half::f16::INFINITY.to_bits() as u32;
+    const NAN: u32 = half::f16::NAN.to_bits() as u32;
+    const MIN_NORMAL: u32 = half::f16::MIN_POSITIVE.to_bits() as u32;
+    /// How many more bits the fraction of an `f32` has.
+    const EXTRA_BITS: u32 = f32::MANTISSA_DIGITS - half::f16::MANTISSA_DIGITS;
+    /// The difference of the exponent biases, at the position of an `f32`'s exponent.
+    const REBIAS: u32 = (127 - 15) << 23;
+    /// From this value up, `f32`s are 2^-24 apart, as subnormal `f16`s are. So the fraction of
+    /// `ANCHOR + x` is the `f16` encoding of a tiny `x`, rounded by the addition.
+    const ANCHOR: f32 = 0.5;
+
+    #[inline(always)]
+    fn widen_one(bits: u16) -> f32 {
+        let (sign, magnitude) = (u32::from(bits) & Self::SIGN, u32::from(bits) & !Self::SIGN);
+        let subnormal = f32::from_bits(Self::ANCHOR.to_bits() | magnitude) - Self::ANCHOR;
+        let normal = (magnitude << Self::EXTRA_BITS) + Self::REBIAS;
+        let finite = if magnitude < Self::MIN_NORMAL { subnormal.to_bits() } else { normal };
+        let exponent = if magnitude < Self::INFINITY { 0 } else { f32::INFINITY.to_bits() };
+        f32::from_bits(sign << 16 | exponent | finite)
+    }
+
+    #[inline(always)]
+    fn narrow_one(value: f32) -> u16 {
+        let (sign, magnitude) = (value.to_bits() >> 16 & Self::SIGN, value.abs());
+        let subnormal = (magnitude + Self::ANCHOR).to_bits() - Self::ANCHOR.to_bits();
+        let rebiased = magnitude.to_bits().saturating_sub(Self::REBIAS);
+        let normal = shift_rounding(rebiased, Self::EXTRA_BITS).min(Self::INFINITY);
+        let number = if normal < Self::MIN_NORMAL { subnormal } else { normal };
+        (if value.is_nan() { Self::NAN } else { sign | number }) as u16
+    }
+}
+
+impl Format for F16 {
+    type Stored = u16;
+    type Acc = f32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(stored: [u16; N]) -> [f32; N] {
+        map(stored, Self::widen_one)
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(acc: [f32; N]) -> [u16; N] {
+        map(acc, Self::narrow_one)
+    }
+}
+
+/// `bits >> shift`, rounded to nearest even. A fraction that overflows carries into the exponent.
+#[inline(always)]
+fn shift_rounding(bits: u32, shift: u32) -> u32 {
+    let just_under_half = (1 << (shift - 1)) - 1;
+    let odd = bits >> shift & 1;
+    (bits + just_under_half + odd) >> shift
+}
+
+/// [`array::map`], but certain to be inlined, and so compiled for the caller's instruction set.
+#[inline(always)]
+fn map<T: Copy, U: Copy + Default, const N: usize>(from: [T; N], f: impl Fn(T) -> U) -> [U; N] {
+    let mut to = [U::default(); N];
+    for i in 0..N {
+        to[i] = f(from[i]);
+    }
+    to
+}

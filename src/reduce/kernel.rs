@@ -1,0 +1,112 @@
+//! The loop: one pass over memory, a block at a time, with the accumulators in registers.
+//!
+//! Memory is reached through raw pointers only, since a source may be the destination or may be
+//! changed by another process. A block is read from every source before any of it is written.
+//!
+//! All that [`Job::run`] calls must be inlined into it, and it into an [`Isa::run`]. Whatever is
+//! not gets compiled for the baseline instruction set.
+
+use super::format::{F16, Format};
+use super::op::Op;
+
+/// The number of elements in the short blocks that follow the last whole one.
+const SHORT_BLOCK: usize = 8;
+
+/// An instruction set for which the loop is compiled.
+pub(super) trait Isa {
+    /// Its best way to convert `f16`.
+    type F16: Format<Stored = u16, Acc = f32>;
+
+    /// Runs `job`, `BLOCK` elements at a time.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must support this instruction set, and `job` must meet the requirements of
+    /// [`reduce`](super::reduce) for elements of type `F::Stored`.
+    unsafe fn run<F: Format, const BLOCK: usize>(op: impl Op<F::Acc>, job: &Job<'_>);
+}
+
+/// The instructions that every CPU of the target has.
+pub(super) struct Portable;
+
+impl Isa for Portable {
+    type F16 = F16;
+
+    #[inline(never)]
+    unsafe fn run<F: Format, const BLOCK: usize>(op: impl Op<F::Acc>, job: &Job<'_>) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { job.run::<F, BLOCK>(op) }
+    }
+}
+
+/// The memory of a reduction with two or more sources.
+pub(super) struct Job<'a> {
+    pub(super) first: *const u8,
+    pub(super) second: *const u8,
+    pub(super) rest: &'a [*const u8],
+    pub(super) dst: *mut u8,
+    pub(super) count: usize,
+}
+
+impl Job<'_> {
+    pub(super) fn source_count(&self) -> usize {
+        2 + self.rest.len()
+    }
+
+    /// The body of every [`Isa::run`], with the same requirements.
+    #[inline(always)]
+    pub(super) unsafe fn run<F: Format, const BLOCK: usize>(&self, op: impl Op<F::Acc>) {
+        // SAFETY: the caller vouches for the memory, and no step goes past `count`.
+        unsafe {
+            let done = self.blocks::<F, _, BLOCK>(op, 0);
+            let done = self.blocks::<F, _, SHORT_BLOCK>(op, done);
+            self.blocks::<F, _, 1>(op, done);
+        }
+    }
+
+    /// Reduces as many blocks of `N` as fit from element `at <= count` on, and returns their end.
+    #[inline(always)]
+    unsafe fn blocks<F: Format, O: Op<F::Acc>, const N: usize>(
+        &self,
+        op: O,
+        mut at: usize,
+    ) -> usize {
+        while self.count - at >= N {
+            // SAFETY: elements `at..at + N` are below `count`, so every pointer is valid for them.
+            unsafe {
+                let mut acc = load::<F, N>(self.first, at);
+                combine::<_, O, N>(&mut acc, load::<F, N>(self.second, at));
+                for &source in self.rest {
+                    combine::<_, O, N>(&mut acc, load::<F, N>(source, at));
+                }
+                for lane in &mut acc {
+                    *lane = op.finish(*lane);
+                }
+                store::<F, N>(self.dst, at, acc);
+            }
+            at += N;
+        }
+        at
+    }
+}
+
+#[inline(always)]
+fn combine<T: Copy, O: Op<T>, const N: usize>(acc: &mut [T; N], next: [T; N]) {
+    for i in 0..N {
+        acc[i] = O::combine(acc[i], next[i]);
+    }
+}
+
+/// Reads elements `at..at + N`, which must be readable.
+#[inline(always)]
+unsafe fn load<F: Format, const N: usize>(source: *const u8, at: usize) -> [F::Acc; N] {
+    // SAFETY: the range is readable, and any bits are a valid `F::Stored`.
+    F::widen(unsafe { source.cast::<F::Stored>().add(at).cast::<[_; N]>().read_unaligned() })
+}
+
+/// Writes elements `at..at + N`, which must be writable.
+#[inline(always)]
+unsafe fn store<F: Format, const N: usize>(dst: *mut u8, at: usize, acc: [F::Acc; N]) {
+    // SAFETY: the range is writable.
+    unsafe { dst.cast::<F::Stored>().add(at).cast::<[_; N]>().write_unaligned(F::narrow(acc)) }
+}

@@ -1,0 +1,122 @@
+//! Element-wise reduction of host memory.
+//!
+//! The bits of a result depend on the sources' values and order alone, never on length, alignment
+//! or CPU:
+//!
+//! - Sources fold from left to right. Integers wrap.
+//! - `f16` and `bf16` accumulate in `f32` and round once, to nearest even.
+//! - `Avg` divides the sum by the number of sources.
+//! - NaN wins `Min` and `Max`, and `-0.0` is less than `0.0`.
+//! - A NaN result is the type's `NAN` constant, as CPUs disagree on which payload survives.
+//!
+//! The arithmetic is written once, for one element ([`op`]). One loop ([`kernel`]) applies it to
+//! fixed-size arrays, which the compiler turns into vectors of each instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod format;
+mod kernel;
+mod op;
+#[cfg(test)]
+mod tests;
+
+use std::ptr;
+
+use self::format::{Bf16, Format, Native};
+use self::kernel::{Isa, Job, Portable};
+use self::op::{Float, Max, Min, Prod, Sum, SumOver, SumTimes};
+use crate::element::{ElementType, ReduceOp};
+
+/// Sets `dst[i]` to the fold of `sources[0][i], sources[1][i], ...` for `count` elements.
+///
+/// A single source is copied bit for bit. A source that another process changes meanwhile makes
+/// the result meaningless, but does no other harm: no address depends on what is read.
+///
+/// # Safety
+///
+/// Each source must be readable, and `dst` writable, for `count` elements, at any alignment. Each
+/// source must either equal `dst` or not overlap it.
+///
+/// # Panics
+///
+/// May panic if `sources` is empty or `op` does not [apply to](ReduceOp::applies_to) `element`.
+pub(crate) unsafe fn reduce(
+    element: ElementType,
+    op: ReduceOp,
+    sources: &[*const u8],
+    dst: *mut u8,
+    count: usize,
+) {
+    #[cfg(target_arch = "x86_64")]
+    if avx2::is_available() {
+        // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
+        return unsafe { reduce_with::<avx2::Avx2>(element, op, sources, dst, count) };
+    }
+    // SAFETY: the caller vouches for the memory.
+    unsafe { reduce_with::<Portable>(element, op, sources, dst, count) }
+}
+
+/// [`reduce`] on a CPU that must support `I`.
+unsafe fn reduce_with<I: Isa>(
+    element: ElementType,
+    op: ReduceOp,
+    sources: &[*const u8],
+    dst: *mut u8,
+    count: usize,
+) {
+    let job = match *sources {
+        [] => panic!("a reduction needs a source"),
+        [only] if only == dst => return,
+        // SAFETY: both are valid for `count` elements, and they differ, so they do not overlap.
+        [only] => return unsafe { ptr::copy_nonoverlapping(only, dst, count * element.size()) },
+        [first, second, ref rest @ ..] => &Job { first, second, rest, dst, count },
+    };
+    // Each block is 128 bytes of accumulators, or four AVX2 registers.
+    // SAFETY: the caller's guarantees, and each format has the size of its element type.
+    unsafe {
+        match element {
+            ElementType::I8 => number::<I, Native<i8>, 128>(op, job),
+            ElementType::U8 => number::<I, Native<u8>, 128>(op, job),
+            ElementType::I32 => number::<I, Native<i32>, 32>(op, job),
+            ElementType::U32 => number::<I, Native<u32>, 32>(op, job),
+            ElementType::I64 => number::<I, Native<i64>, 16>(op, job),
+            ElementType::U64 => number::<I, Native<u64>, 16>(op, job),
+            ElementType::F16 => float::<I, I::F16, 32>(op, job),
+            ElementType::Bf16 => float::<I, Bf16, 32>(op, job),
+            ElementType::F32 => float::<I, Native<f32>, 32>(op, job),
+            ElementType::F64 => float::<I, Native<f64>, 16>(op, job),
+        }
+    }
+}
+
+/// Runs an operator that every type has. The requirements are those of [`Isa::run`].
+#[inline]
+unsafe fn number<I: Isa, F: Format, const BLOCK: usize>(op: ReduceOp, job: &Job<'_>) {
+    // SAFETY: the caller's guarantees.
+    unsafe {
+        match op {
+            ReduceOp::Sum => I::run::<F, BLOCK>(Sum, job),
+            ReduceOp::Prod => I::run::<F, BLOCK>(Prod, job),
+            ReduceOp::Min => I::run::<F, BLOCK>(Min, job),
+            ReduceOp::Max => I::run::<F, BLOCK>(Max, job),
+            ReduceOp::Avg => unreachable!("validation refuses to average integers"),
+        }
+    }
+}
+
+/// Runs any operator on floating-point numbers. The requirements are those of [`Isa::run`].
+#[inline]
+unsafe fn float<I: Isa, F: Format<Acc: Float>, const BLOCK: usize>(op: ReduceOp, job: &Job<'_>) {
+    let n = job.source_count();
+    // SAFETY: the caller's guarantees.
+    unsafe {
+        match op {
+            // Multiplying is faster, and gives the same bits where the reciprocal is exact.
+            ReduceOp::Avg if n.is_power_of_two() => {
+                I::run::<F, BLOCK>(SumTimes(F::Acc::from_count(n).recip()), job)
+            }
+            ReduceOp::Avg => I::run::<F, BLOCK>(SumOver(F::Acc::from_count(n)), job),
+            _ => number::<I, F, BLOCK>(op, job),
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The arithmetic of one element.
+//!
+//! Every condition here selects between two cheap values, so that it compiles to vector
+//! instructions and not to a branch.
+
+use std::ops::Div;
+
+/// A type in which a reduction accumulates.
+pub(super) trait Number: Copy + Default {
+    fn plus(self, other: Self) -> Self;
+
+    fn times(self, other: Self) -> Self;
+
+    /// The lesser of the two. The result is [canonical](Self::canonical).
+    fn lesser(self, other: Self) -> Self;
+
+    /// The greater of the two. The result is [canonical](Self::canonical).
+    fn greater(self, other: Self) -> Self;
+
+    /// Replaces any NaN with the type's `NAN` constant.
+    #[inline(always)]
+    fn canonical(self) -> Self {
+        self
+    }
+}
+
+/// A [`Number`] that can be averaged.
+pub(super) trait Float: Number + Div<Output = Self> {
+    fn from_count(count: usize) -> Self;
+
+    #[inline(always)]
+    fn recip(self) -> Self {
+        Self::from_count(1) / self
+    }
+}
+
+macro_rules! integers {
+    ($($type:ty),*) => {$(
+        impl Number for $type {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                self.wrapping_mul(other)
+            }
+
+            #[inline(always)]
+            fn lesser(self, other: Self) -> Self {
+                self.min(other)
+            }
+
+            #[inline(always)]
+            fn greater(self, other: Self) -> Self {
+                self.max(other)
+            }
+        }
+    )*};
+}
+
+integers!(i8, u8, i32, u32, i64, u64);
+
+macro_rules! floats {
+    ($($type:ty),*) => {$(
+        // `lesser` and `greater` compare both ways round. NaN apart, the two answers differ only
+        // for zeros of opposite sign, where merging their bits picks the sign.
+        impl Number for $type {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                self + other
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                self * other
+            }
+
+            #[inline(always)]
+            fn lesser(self, other: Self) -> Self {
+                let a = if self < other { self } else { other };
+                let b = if other < self { other } else { self };
+                let merged = Self::from_bits(a.to_bits() | b.to_bits());
+                if self.is_nan() | other.is_nan() { Self::NAN } else { merged }
+            }
+
+            #[inline(always)]
+            fn greater(self, other: Self) -> Self {
+                let a = if self > other { self } else { other };
+                let b = if other > self { other } else { self };
+                let merged = Self::from_bits(a.to_bits() & b.to_bits());
+                if self.is_nan() | other.is_nan() { Self::NAN } else { merged }
+            }
+
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                if self.is_nan() { Self::NAN } else { self }
+            }
+        }
+
+        impl Float for $type {
+            #[inline(always)]
+            fn from_count(count: usize) -> Self {
+                count as Self
+            }
+        }
+    )*};
+}
+
+floats!(f32, f64);
+
+/// A reduction operator, as a type, so that each gets a loop of its own.
+pub(super) trait Op<T>: Copy {
+    /// Folds one more source into the accumulator.
+    fn combine(acc: T, next: T) -> T;
+
+    /// Turns the fold of two or more sources into the [canonical](Number::canonical) result.
+    #[inline(always)]
+    fn finish(self, acc: T) -> T {
+        acc
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sum;
+
+impl<T: Number> Op<T> for Sum {
+    #[inline(always)]
+    fn combine(acc: T, next: T) -> T {
+        acc.plus(next)
+    }
+
+    #[inline(always)]
+    fn finish(self, acc: T) -> T {
+        acc.canonical()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Prod;
+
+impl<T: Number> Op<T> for Prod {
+    #[inline(always)]
+    fn combine(acc: T, next: T) -> T {
+        acc.times(next)
+    }
+
+    #[inline(always)]
+    fn finish(self, acc: T) -> T {
+        acc.canonical()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Min;
+
+impl<T: Number> Op<T> for Min {
+    #[inline(always)]
+    fn combine(acc: T, next: T) -> T {
+        acc.lesser(next)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Max;
+
+impl<T: Number> Op<T> for Max {
+    #[inline(always)]
+    fn combine(acc: T, next: T) -> T {
+        acc.greater(next)
+    }
+}
+
+/// The sum, multiplied by a constant.
+#[derive(Clone, Copy)]
+pub(super) struct SumTimes<T>(pub(super) T);
+
+impl<T: Float> Op<T> for SumTimes<T> {
+    #[inline(always)]
+    fn combine(acc: T, next: T) -> T {
+        acc.plus(next)
+    }
+
+    #[inline(always)]
+    fn finish(self, acc: T) -> T {
+        acc.times(self.0).canonical()
+    }
+}
+
+/// The sum, divided by a constant.
+#[derive(Clone, Copy)]
+pub(super) struct SumOver<T>(pub(super) T);
+
+impl<T: Float> Op<T> for SumOver<T> {
+    #[inline(always)]
+    fn combine(acc: T, next: T) -> T {
+        acc.plus(next)
+    }
+
+    #[inline(always)]
+    fn finish(self, acc: T) -> T {
+        (acc / self.0).canonical()
+    }
+}
