@@ -1,8 +1,11 @@
 //! The loop compiled for AVX2, with F16C to convert `f16`.
 
-use std::arch::x86_64::{_MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph};
+use std::arch::x86_64::{
+    _MM_FROUND_TO_NEAREST_INT, _MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps, _mm256_cvtps_ph,
+};
 
 use bytemuck::cast;
+use half::f16;
 
 use super::format::Format;
 use super::kernel::{Isa, Job};
@@ -23,10 +26,16 @@ pub(super) struct Avx2;
 impl Isa for Avx2 {
     type F16 = F16c;
 
+    #[inline(always)]
+    fn prefetch(address: *const u8) {
+        // SAFETY: every x86-64 CPU has the instruction, and it never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
     #[target_feature(enable = "avx2,f16c")]
     unsafe fn run<F: Format, const BLOCK: usize>(op: impl Op<F::Acc>, job: &Job<'_>) {
         // SAFETY: the caller vouches for the memory.
-        unsafe { job.run::<F, BLOCK>(op) }
+        unsafe { job.run::<Self, F, BLOCK>(op) }
     }
 }
 
@@ -34,17 +43,17 @@ impl Isa for Avx2 {
 pub(super) struct F16c;
 
 impl Format for F16c {
-    type Stored = u16;
+    type Stored = f16;
     type Acc = f32;
 
     #[inline(always)]
-    fn widen<const N: usize>(stored: [u16; N]) -> [f32; N] {
+    fn widen<const N: usize>(stored: [f16; N]) -> [f32; N] {
         // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
         by_vectors(stored, |vector| cast(unsafe { _mm256_cvtph_ps(cast(vector)) }))
     }
 
     #[inline(always)]
-    fn narrow<const N: usize>(acc: [f32; N]) -> [u16; N] {
+    fn narrow<const N: usize>(acc: [f32; N]) -> [f16; N] {
         by_vectors(acc, |vector| {
             // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
             cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector)) })

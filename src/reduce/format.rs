@@ -5,26 +5,27 @@
 
 use std::marker::PhantomData;
 
-use super::op::Number;
+use bytemuck::Pod;
+use half::{bf16, f16};
 
 /// An element type, converted `N` elements at a time.
 pub(super) trait Format {
     /// An element in memory. Every bit pattern is valid.
-    type Stored: bytemuck::Pod;
+    type Stored: Pod;
     /// What it accumulates in.
-    type Acc: Number;
+    type Acc: Copy;
 
     /// Converts exactly, except that a NaN may become another NaN.
     fn widen<const N: usize>(stored: [Self::Stored; N]) -> [Self::Acc; N];
 
-    /// Rounds [canonical](Number::canonical) values to nearest even.
+    /// Rounds [canonical](super::op::Number::canonical) values to nearest even.
     fn narrow<const N: usize>(acc: [Self::Acc; N]) -> [Self::Stored; N];
 }
 
 /// A type that accumulates as itself.
 pub(super) struct Native<T>(PhantomData<T>);
 
-impl<T: Number + bytemuck::Pod> Format for Native<T> {
+impl<T: Pod> Format for Native<T> {
     type Stored = T;
     type Acc = T;
 
@@ -43,17 +44,17 @@ impl<T: Number + bytemuck::Pod> Format for Native<T> {
 pub(super) struct Bf16;
 
 impl Format for Bf16 {
-    type Stored = u16;
+    type Stored = bf16;
     type Acc = f32;
 
     #[inline(always)]
-    fn widen<const N: usize>(stored: [u16; N]) -> [f32; N] {
-        map(stored, |bits| f32::from_bits(u32::from(bits) << 16))
+    fn widen<const N: usize>(stored: [bf16; N]) -> [f32; N] {
+        map(stored, |value| f32::from_bits(u32::from(value.to_bits()) << 16))
     }
 
     #[inline(always)]
-    fn narrow<const N: usize>(acc: [f32; N]) -> [u16; N] {
-        map(acc, |value| shift_rounding(value.to_bits(), 16) as u16)
+    fn narrow<const N: usize>(acc: [f32; N]) -> [bf16; N] {
+        map(acc, |value| bf16::from_bits(shift_rounding(value.to_bits(), 16) as u16))
     }
 }
 
@@ -62,11 +63,10 @@ pub(super) struct F16;
 
 impl F16 {
     const SIGN: u32 = 0x8000;
-    const INFINITY: u32 = half::f16::INFINITY.to_bits() as u32;
-    const NAN: u32 = half::f16::NAN.to_bits() as u32;
-    const MIN_NORMAL: u32 = half::f16::MIN_POSITIVE.to_bits() as u32;
+    const INFINITY: u32 = f16::INFINITY.to_bits() as u32;
+    const MIN_NORMAL: u32 = f16::MIN_POSITIVE.to_bits() as u32;
     /// How many more bits the fraction of an `f32` has.
-    const EXTRA_BITS: u32 = f32::MANTISSA_DIGITS - half::f16::MANTISSA_DIGITS;
+    const EXTRA_BITS: u32 = f32::MANTISSA_DIGITS - f16::MANTISSA_DIGITS;
     /// The difference of the exponent biases, at the position of an `f32`'s exponent.
     const REBIAS: u32 = (127 - 15) << 23;
     /// From this value up, `f32`s are 2^-24 apart, as subnormal `f16`s are. So the fraction of
@@ -74,8 +74,9 @@ impl F16 {
     const ANCHOR: f32 = 0.5;
 
     #[inline(always)]
-    fn widen_one(bits: u16) -> f32 {
-        let (sign, magnitude) = (u32::from(bits) & Self::SIGN, u32::from(bits) & !Self::SIGN);
+    fn widen_one(value: f16) -> f32 {
+        let bits = u32::from(value.to_bits());
+        let (sign, magnitude) = (bits & Self::SIGN, bits & !Self::SIGN);
         let subnormal = f32::from_bits(Self::ANCHOR.to_bits() | magnitude) - Self::ANCHOR;
         let normal = (magnitude << Self::EXTRA_BITS) + Self::REBIAS;
         let finite = if magnitude < Self::MIN_NORMAL { subnormal.to_bits() } else { normal };
@@ -84,27 +85,27 @@ impl F16 {
     }
 
     #[inline(always)]
-    fn narrow_one(value: f32) -> u16 {
+    fn narrow_one(value: f32) -> f16 {
         let (sign, magnitude) = (value.to_bits() >> 16 & Self::SIGN, value.abs());
         let subnormal = (magnitude + Self::ANCHOR).to_bits() - Self::ANCHOR.to_bits();
         let rebiased = magnitude.to_bits().saturating_sub(Self::REBIAS);
         let normal = shift_rounding(rebiased, Self::EXTRA_BITS).min(Self::INFINITY);
         let number = if normal < Self::MIN_NORMAL { subnormal } else { normal };
-        (if value.is_nan() { Self::NAN } else { sign | number }) as u16
+        if value.is_nan() { f16::NAN } else { f16::from_bits((sign | number) as u16) }
     }
 }
 
 impl Format for F16 {
-    type Stored = u16;
+    type Stored = f16;
     type Acc = f32;
 
     #[inline(always)]
-    fn widen<const N: usize>(stored: [u16; N]) -> [f32; N] {
+    fn widen<const N: usize>(stored: [f16; N]) -> [f32; N] {
         map(stored, Self::widen_one)
     }
 
     #[inline(always)]
-    fn narrow<const N: usize>(acc: [f32; N]) -> [u16; N] {
+    fn narrow<const N: usize>(acc: [f32; N]) -> [f16; N] {
         map(acc, Self::narrow_one)
     }
 }

@@ -24,7 +24,7 @@ use std::ptr;
 
 use self::format::{Bf16, Format, Native};
 use self::kernel::{Isa, Job, Portable};
-use self::op::{Float, Max, Min, Prod, Sum, SumOver, SumTimes};
+use self::op::{Float, Max, Min, Number, Ordered, Prod, Sum, SumOver, SumTimes};
 use crate::element::{ElementType, ReduceOp};
 
 /// Sets `dst[i]` to the fold of `sources[0][i], sources[1][i], ...` for `count` elements.
@@ -57,6 +57,7 @@ pub(crate) unsafe fn reduce(
 }
 
 /// [`reduce`] on a CPU that must support `I`.
+#[inline]
 unsafe fn reduce_with<I: Isa>(
     element: ElementType,
     op: ReduceOp,
@@ -71,7 +72,7 @@ unsafe fn reduce_with<I: Isa>(
         [only] => return unsafe { ptr::copy_nonoverlapping(only, dst, count * element.size()) },
         [first, second, ref rest @ ..] => &Job { first, second, rest, dst, count },
     };
-    // Each block is 128 bytes of accumulators, or four AVX2 registers.
+    // A block is at most 128 bytes of accumulators, or four AVX2 registers.
     // SAFETY: the caller's guarantees, and each format has the size of its element type.
     unsafe {
         match element {
@@ -91,14 +92,19 @@ unsafe fn reduce_with<I: Isa>(
 
 /// Runs an operator that every type has. The requirements are those of [`Isa::run`].
 #[inline]
-unsafe fn number<I: Isa, F: Format, const BLOCK: usize>(op: ReduceOp, job: &Job<'_>) {
+unsafe fn number<I, F, const BLOCK: usize>(op: ReduceOp, job: &Job<'_>)
+where
+    I: Isa,
+    F: Format<Stored: Ordered, Acc: Number>,
+{
     // SAFETY: the caller's guarantees.
     unsafe {
         match op {
             ReduceOp::Sum => I::run::<F, BLOCK>(Sum, job),
             ReduceOp::Prod => I::run::<F, BLOCK>(Prod, job),
-            ReduceOp::Min => I::run::<F, BLOCK>(Min, job),
-            ReduceOp::Max => I::run::<F, BLOCK>(Max, job),
+            // These never round, so they have no use for a wider accumulator.
+            ReduceOp::Min => I::run::<Native<F::Stored>, BLOCK>(Min, job),
+            ReduceOp::Max => I::run::<Native<F::Stored>, BLOCK>(Max, job),
             ReduceOp::Avg => unreachable!("validation refuses to average integers"),
         }
     }
@@ -106,7 +112,11 @@ unsafe fn number<I: Isa, F: Format, const BLOCK: usize>(op: ReduceOp, job: &Job<
 
 /// Runs any operator on floating-point numbers. The requirements are those of [`Isa::run`].
 #[inline]
-unsafe fn float<I: Isa, F: Format<Acc: Float>, const BLOCK: usize>(op: ReduceOp, job: &Job<'_>) {
+unsafe fn float<I, F, const BLOCK: usize>(op: ReduceOp, job: &Job<'_>)
+where
+    I: Isa,
+    F: Format<Stored: Ordered, Acc: Float>,
+{
     let n = job.source_count();
     // SAFETY: the caller's guarantees.
     unsafe {

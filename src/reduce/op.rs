@@ -5,17 +5,20 @@
 
 use std::ops::Div;
 
-/// A type in which a reduction accumulates.
-pub(super) trait Number: Copy + Default {
+use half::{bf16, f16};
+
+/// A type with a minimum and a maximum. NaN wins both, and comes out as the `NAN` constant.
+pub(super) trait Ordered: Copy {
+    fn lesser(self, other: Self) -> Self;
+
+    fn greater(self, other: Self) -> Self;
+}
+
+/// A type in which sums and products accumulate.
+pub(super) trait Number: Copy {
     fn plus(self, other: Self) -> Self;
 
     fn times(self, other: Self) -> Self;
-
-    /// The lesser of the two. The result is [canonical](Self::canonical).
-    fn lesser(self, other: Self) -> Self;
-
-    /// The greater of the two. The result is [canonical](Self::canonical).
-    fn greater(self, other: Self) -> Self;
 
     /// Replaces any NaN with the type's `NAN` constant.
     #[inline(always)]
@@ -46,7 +49,9 @@ macro_rules! integers {
             fn times(self, other: Self) -> Self {
                 self.wrapping_mul(other)
             }
+        }
 
+        impl Ordered for $type {
             #[inline(always)]
             fn lesser(self, other: Self) -> Self {
                 self.min(other)
@@ -64,8 +69,6 @@ integers!(i8, u8, i32, u32, i64, u64);
 
 macro_rules! floats {
     ($($type:ty),*) => {$(
-        // `lesser` and `greater` compare both ways round. NaN apart, the two answers differ only
-        // for zeros of opposite sign, where merging their bits picks the sign.
         impl Number for $type {
             #[inline(always)]
             fn plus(self, other: Self) -> Self {
@@ -77,6 +80,15 @@ macro_rules! floats {
                 self * other
             }
 
+            #[inline(always)]
+            fn canonical(self) -> Self {
+                if self.is_nan() { Self::NAN } else { self }
+            }
+        }
+
+        // Compares both ways round. NaN apart, the two answers differ only for zeros of opposite
+        // sign, where merging their bits picks the sign.
+        impl Ordered for $type {
             #[inline(always)]
             fn lesser(self, other: Self) -> Self {
                 let a = if self < other { self } else { other };
@@ -92,11 +104,6 @@ macro_rules! floats {
                 let merged = Self::from_bits(a.to_bits() & b.to_bits());
                 if self.is_nan() | other.is_nan() { Self::NAN } else { merged }
             }
-
-            #[inline(always)]
-            fn canonical(self) -> Self {
-                if self.is_nan() { Self::NAN } else { self }
-            }
         }
 
         impl Float for $type {
@@ -109,6 +116,32 @@ macro_rules! floats {
 }
 
 floats!(f32, f64);
+
+macro_rules! halves {
+    ($($type:ty),*) => {$(
+        // Compares the bits as integers, which needs no conversion. Their order is that of the
+        // values, zeros included, except that it is reversed when both are negative.
+        impl Ordered for $type {
+            #[inline(always)]
+            fn lesser(self, other: Self) -> Self {
+                let (a, b) = (self.to_bits().cast_signed(), other.to_bits().cast_signed());
+                let pick = if a & b < 0 { a.max(b) } else { a.min(b) };
+                let nan = (a & i16::MAX).max(b & i16::MAX) > Self::INFINITY.to_bits().cast_signed();
+                if nan { Self::NAN } else { Self::from_bits(pick.cast_unsigned()) }
+            }
+
+            #[inline(always)]
+            fn greater(self, other: Self) -> Self {
+                let (a, b) = (self.to_bits().cast_signed(), other.to_bits().cast_signed());
+                let pick = if a & b < 0 { a.min(b) } else { a.max(b) };
+                let nan = (a & i16::MAX).max(b & i16::MAX) > Self::INFINITY.to_bits().cast_signed();
+                if nan { Self::NAN } else { Self::from_bits(pick.cast_unsigned()) }
+            }
+        }
+    )*};
+}
+
+halves!(f16, bf16);
 
 /// A reduction operator, as a type, so that each gets a loop of its own.
 pub(super) trait Op<T>: Copy {
@@ -155,7 +188,7 @@ impl<T: Number> Op<T> for Prod {
 #[derive(Clone, Copy)]
 pub(super) struct Min;
 
-impl<T: Number> Op<T> for Min {
+impl<T: Ordered> Op<T> for Min {
     #[inline(always)]
     fn combine(acc: T, next: T) -> T {
         acc.lesser(next)
@@ -165,7 +198,7 @@ impl<T: Number> Op<T> for Min {
 #[derive(Clone, Copy)]
 pub(super) struct Max;
 
-impl<T: Number> Op<T> for Max {
+impl<T: Ordered> Op<T> for Max {
     #[inline(always)]
     fn combine(acc: T, next: T) -> T {
         acc.greater(next)

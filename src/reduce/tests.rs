@@ -270,8 +270,16 @@ fn narrowing_agrees_with_the_half_crate_around_every_tie() {
     for grid in (0..=u32::MAX).step_by(1 << 12) {
         for bits in [grid.wrapping_sub(1), grid, grid + 1] {
             let value = Some(f32::from_bits(bits)).filter(|v| !v.is_nan()).unwrap_or(f32::NAN);
-            assert_eq!(F16::narrow([value]), [f16::from_f32(value).to_bits()], "{bits:#x}");
-            assert_eq!(Bf16::narrow([value]), [bf16::from_f32(value).to_bits()], "{bits:#x}");
+            assert_eq!(
+                F16::narrow([value])[0].to_bits(),
+                f16::from_f32(value).to_bits(),
+                "{bits:#x}"
+            );
+            assert_eq!(
+                Bf16::narrow([value])[0].to_bits(),
+                bf16::from_f32(value).to_bits(),
+                "{bits:#x}"
+            );
         }
     }
 }
