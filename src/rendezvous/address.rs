@@ -1,0 +1,170 @@
+//! Which addresses to listen on and to connect to.
+//!
+//! A job on one host stays on loopback. A job on several must not trust host names, since many
+//! systems map their own name to 127.0.1.1.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::{fmt, fs, io};
+
+use tokio::net::lookup_host;
+
+pub(super) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+/// Where a launcher told the ranks to meet.
+#[derive(Clone, Debug)]
+pub(super) struct Master {
+    pub(super) host: Host,
+    pub(super) port: u16,
+    pub(super) spread: Spread,
+    /// If not, rank 0 serves the store.
+    pub(super) served_by_launcher: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Host {
+    Ip(IpAddr),
+    Name(String),
+}
+
+/// What the launcher has said about where the ranks are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Spread {
+    OneHost,
+    SeveralHosts,
+    Unknown,
+}
+
+impl Host {
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        if let Ok(ip) = bare.parse::<IpAddr>() {
+            return Some(Self::Ip(ip.to_canonical()));
+        }
+        // The resolver understands an IPv6 address with an interface, as in `fe80::1%eth0`.
+        let name = match bare.split_once('%') {
+            Some((ip, interface)) if ip.parse::<Ipv6Addr>().is_ok() => interface,
+            _ => bare,
+        };
+        let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
+        (!name.is_empty() && name.chars().all(allowed)).then(|| Self::Name(bare.to_owned()))
+    }
+}
+
+impl Master {
+    /// The addresses at which to look for the store, IPv4 first so that all ranks agree.
+    pub(super) async fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let ip = match &self.host {
+            Host::Ip(ip) if ip.is_loopback() => *ip,
+            _ if self.spread == Spread::OneHost && !self.served_by_launcher => LOOPBACK,
+            Host::Ip(ip) => *ip,
+            Host::Name(name) => {
+                let mut found = Vec::from_iter(lookup_host((name.as_str(), self.port)).await?);
+                found.sort();
+                return Ok(found);
+            }
+        };
+        Ok(vec![SocketAddr::new(ip, self.port)])
+    }
+
+    /// The addresses on which rank 0 may serve, best first, given what `resolve` found.
+    pub(super) fn listen_on(&self, resolved: &[SocketAddr]) -> Vec<SocketAddr> {
+        let everywhere = [IpAddr::from(Ipv6Addr::UNSPECIFIED), Ipv4Addr::UNSPECIFIED.into()]
+            .map(|ip| SocketAddr::new(ip, self.port));
+        let loopback = resolved.iter().all(|address| address.ip().is_loopback());
+        match self.host {
+            Host::Ip(_) if loopback => resolved.to_vec(),
+            // The address may be a gateway's that forwards to this host.
+            Host::Ip(_) => [resolved, &everywhere].concat(),
+            _ if loopback && !(self.is_ambiguous() && self.spread == Spread::SeveralHosts) => {
+                resolved.to_vec()
+            }
+            // Other hosts may know the name by another of this host's addresses.
+            Host::Name(_) => everywhere.to_vec(),
+        }
+    }
+
+    /// Whether the host may mean loopback here and something else on other hosts.
+    pub(super) fn is_ambiguous(&self) -> bool {
+        let is_name =
+            matches!(&self.host, Host::Name(name) if !name.eq_ignore_ascii_case("localhost"));
+        is_name && self.spread != Spread::OneHost
+    }
+}
+
+impl fmt::Display for Master {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.host {
+            Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
+            Host::Name(name) => write!(f, "{name}:{}", self.port),
+        }
+    }
+}
+
+/// Text that is the same in two processes if they share a loopback interface.
+pub(super) fn network_identity() -> String {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    let namespace = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+    format!("{} {}", boot.unwrap_or_else(|_| host_name()).trim(), namespace.display())
+}
+
+/// An address of this host for other hosts to use: `preferred` if it is one. This may block.
+pub(super) fn outward_ip(preferred: Option<IpAddr>) -> io::Result<IpAddr> {
+    let usable =
+        |it: &if_addrs::Interface| it.is_oper_up() && !it.is_loopback() && !it.is_link_local();
+    let interfaces = if_addrs::get_if_addrs()?;
+    let own = Vec::from_iter(interfaces.into_iter().filter(usable).map(|it| it.ip()));
+    let by_name = || {
+        let addresses = (host_name(), 0).to_socket_addrs().ok()?;
+        addresses.map(|address| address.ip()).find(|ip| own.contains(ip))
+    };
+    preferred
+        .filter(|ip| own.contains(ip))
+        .or_else(by_name)
+        .or_else(|| own.iter().copied().min_by_key(IpAddr::is_ipv6))
+        .ok_or_else(|| io::Error::other("it has no network interface but loopback"))
+}
+
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::block_on;
+
+    fn master(host: &str, spread: Spread) -> Master {
+        Master { host: Host::parse(host).unwrap(), port: 7, spread, served_by_launcher: false }
+    }
+
+    #[test]
+    fn ipv6_needs_no_brackets() {
+        assert_eq!(master("::1", Spread::Unknown).to_string(), "[::1]:7");
+        assert_eq!(master("[::1]", Spread::Unknown).to_string(), "[::1]:7");
+        assert_eq!(Host::parse("[fe80::1%eth0]"), Some(Host::Name("fe80::1%eth0".into())));
+    }
+
+    #[test]
+    fn a_job_on_one_host_meets_on_loopback_unless_the_launcher_serves() {
+        let mut master = master("192.0.2.1", Spread::OneHost);
+        assert_eq!(block_on(master.resolve()).unwrap()[0].ip(), LOOPBACK);
+        master.served_by_launcher = true;
+        assert_eq!(block_on(master.resolve()).unwrap()[0].to_string(), "192.0.2.1:7");
+    }
+
+    #[test]
+    fn only_a_job_that_may_span_hosts_listens_beyond_loopback() {
+        for (host, spread, resolved, first_choice) in [
+            ("127.0.0.1", Spread::SeveralHosts, "127.0.0.1:7", "127.0.0.1:7"),
+            ("localhost", Spread::SeveralHosts, "127.0.0.1:7", "127.0.0.1:7"),
+            ("node0", Spread::OneHost, "127.0.0.1:7", "127.0.0.1:7"),
+            ("node0", Spread::Unknown, "127.0.1.1:7", "127.0.1.1:7"),
+            ("node0", Spread::SeveralHosts, "127.0.1.1:7", "[::]:7"),
+            ("node0", Spread::Unknown, "192.0.2.1:7", "[::]:7"),
+            ("192.0.2.1", Spread::Unknown, "192.0.2.1:7", "192.0.2.1:7"),
+        ] {
+            let choices = master(host, spread).listen_on(&[resolved.parse().unwrap()]);
+            assert_eq!(choices[0].to_string(), first_choice, "{host}, {spread:?}");
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The part of every rank but 0 in a meeting: claim a seat, and follow the chair's log.
+
+use std::collections::HashMap;
+use std::io;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::Agreement;
+use super::chair::claimed_twice;
+use super::record::{Claim, Cursor, Entry, POLL, Token, encode, wall_clock};
+use super::roll::Roll;
+use super::tcp::RECONNECT_PAUSE;
+use super::time::{Backoff, Deadline};
+use super::venue::{Venue, unless_stuck};
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) async fn attend(venue: &mut Venue, me: Claim, deadline: Deadline) -> Result<Agreement> {
+    let mut backoff = Backoff::up_to(RECONNECT_PAUSE);
+    loop {
+        let mut guest = Guest::new(&me);
+        let cause = match unless_stuck(deadline, guest.follow(venue, deadline)).await {
+            Ok(outcome) => return outcome,
+            Err(cause) => cause,
+        };
+        match venue.reusable_place() {
+            // That was the store of an earlier join, about to stop.
+            Some(place) if !guest.chair_is_live && !deadline.has_passed() => {
+                sleep(backoff.pause()).await;
+                *venue = Venue::enter(place, me.rank, deadline).await?;
+            }
+            _ => return Err(venue.failed(cause, &guest.roll([]), deadline).await),
+        }
+    }
+}
+
+struct Guest<'a> {
+    me: &'a Claim,
+    arrived: Duration,
+    log: Cursor,
+    /// The first claim to each rank that the log shows for this attempt.
+    holders: HashMap<usize, Token>,
+    /// Whether some entry was certainly written after we arrived. Until then, all that we read
+    /// may be left over from earlier joins.
+    chair_is_live: bool,
+    /// A chair that had already given our rank to someone, perhaps to our own previous try.
+    objected_to: Option<Token>,
+}
+
+impl<'a> Guest<'a> {
+    fn new(me: &'a Claim) -> Self {
+        Self {
+            me,
+            arrived: wall_clock(),
+            log: Cursor::ORIGIN,
+            holders: HashMap::new(),
+            chair_is_live: false,
+            objected_to: None,
+        }
+    }
+
+    /// The outer error is the store's, and the inner one the meeting's.
+    async fn follow(
+        &mut self,
+        venue: &mut Venue,
+        deadline: Deadline,
+    ) -> io::Result<Result<Agreement>> {
+        self.log = Cursor::latest(venue).await?;
+        self.sit(venue).await?;
+        while let Some(entry) = self.next_entry(venue, deadline.at()).await? {
+            let attempt = self.log.attempt;
+            match entry {
+                Entry::Next(_) => self.sit(venue).await?,
+                Entry::Seen(claims) => self.note(venue, claims).await?,
+                Entry::Complete(layout) if self.holds_seat() => {
+                    return Ok(Ok(Agreement { attempt, layout }));
+                }
+                Entry::Complete(_) if self.chair_is_live => return Ok(Err(self.left_out())),
+                Entry::Failed(error) if self.chair_is_live => {
+                    let error = Error::from(error);
+                    // A rank that tries again must not fail with the join that it has just left.
+                    let is_old = error.kind() == ErrorKind::DeadlineExceeded
+                        && self.objected_to == Some(attempt.chair);
+                    if !is_old {
+                        return Ok(Err(error));
+                    }
+                    self.chair_is_live = false;
+                }
+                Entry::Complete(_) | Entry::Failed(_) => {}
+            }
+        }
+        let roll = self.last_look(venue).await?;
+        Ok(Err(venue.expired(&roll, deadline)))
+    }
+
+    /// Returns `None` if the log has no further entry by `limit`.
+    async fn next_entry(&mut self, venue: &mut Venue, limit: Instant) -> io::Result<Option<Entry>> {
+        if let Some(entry) = self.log.read(venue).await? {
+            return Ok(Some(entry));
+        }
+        let mut backoff = Backoff::up_to(POLL);
+        while Instant::now() < limit {
+            venue.wait(&[self.log.key()], limit).await?;
+            if let Some(entry) = self.log.read(venue).await? {
+                self.chair_is_live = true;
+                return Ok(Some(entry));
+            }
+            // The key may hold something unreadable, for the next chair to overwrite.
+            sleep_until(backoff.until(limit)).await;
+        }
+        Ok(None)
+    }
+
+    async fn sit(&mut self, venue: &mut Venue) -> io::Result<()> {
+        self.holders.clear();
+        venue.set(&self.log.attempt.seat(self.me.rank), &encode(self.me)?).await?;
+        if self.me.rank >= self.log.attempt.size {
+            self.object(venue).await?;
+        }
+        Ok(())
+    }
+
+    async fn note(&mut self, venue: &mut Venue, claims: Vec<(usize, Token)>) -> io::Result<()> {
+        for (rank, token) in claims {
+            self.holders.entry(rank).or_insert(token);
+            self.chair_is_live |= token == self.me.token;
+            if rank == self.me.rank && !self.holds_seat() {
+                self.objected_to = Some(self.log.attempt.chair);
+                self.object(venue).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts our claim where the chair looks although it is not watching our seat.
+    async fn object(&self, venue: &mut Venue) -> io::Result<()> {
+        venue.set(&self.log.attempt.objection(), &encode(self.me)?).await
+    }
+
+    fn holds_seat(&self) -> bool {
+        self.holders.get(&self.me.rank) == Some(&self.me.token)
+    }
+
+    /// The error for a group that formed without us while we watched.
+    fn left_out(&self) -> Error {
+        let (Claim { rank, size, .. }, formed) = (self.me, self.log.attempt.size);
+        if *size == formed {
+            return claimed_twice(*rank);
+        }
+        let message = format!(
+            "ranks disagree on the size of the group: it is {formed} on rank 0, but {size} on rank \
+             {rank}"
+        );
+        Error::blaming(ErrorKind::Mismatch, [*rank], message)
+    }
+
+    /// Reads the seats themselves, since the log lags behind them and is silent without a chair.
+    async fn last_look(&mut self, venue: &mut Venue) -> io::Result<Roll> {
+        if !self.chair_is_live {
+            // If we came at the last moment, the chair has yet to notice.
+            let attempt = self.log.attempt;
+            let entry = self.next_entry(venue, Instant::now() + 2 * POLL).await?;
+            self.chair_is_live = matches!(entry, Some(Entry::Seen(_)));
+            self.log.attempt = attempt;
+        }
+        let seats = Vec::from_iter((1..self.me.size).map(|rank| self.log.attempt.seat(rank)));
+        let values = venue.get_many(&seats).await?;
+        let is_recent = |claim: &Claim| {
+            claim.expires >= self.arrived && self.holders.get(&claim.rank) != Some(&claim.token)
+        };
+        let claims = values.iter().filter_map(|value| Claim::decode(value));
+        Ok(self.roll(claims.filter(|it| self.chair_is_live || is_recent(it)).map(|it| it.rank)))
+    }
+
+    fn roll(&self, also_present: impl IntoIterator<Item = usize>) -> Roll {
+        let logged = self.holders.keys().copied().chain([0]).filter(|_| self.chair_is_live);
+        Roll::new(self.me.size, logged.chain([self.me.rank]).chain(also_present))
+    }
+}

@@ -1,0 +1,150 @@
+//! What ranks write in the store, and under which keys.
+//!
+//! | Key, after `async-ccl/` | Written by | Value |
+//! |---|---|---|
+//! | `latest` | the chair | [`Attempt`]: where to start reading |
+//! | `ATTEMPT/log/N` | the chair; the last entry by the next chair | [`Entry`] |
+//! | `ATTEMPT/seat/RANK` | that rank | [`Claim`] |
+//! | `ATTEMPT/objection` | a rank that finds no free seat | [`Claim`] |
+//! | `ATTEMPT/card/RANK` | that rank, once the attempt is complete | its card |
+//!
+//! This layout is how ranks learn that their protocol versions differ, so it is the same in all
+//! versions. A record can only gain fields at its end, where older readers ignore them.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::{Duration, SystemTime};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::MAX_RANKS;
+use super::venue::Venue;
+use crate::error::WireError;
+
+pub(super) const LATEST: &str = "async-ccl/latest";
+
+/// The longest time between two looks at keys that are still missing.
+pub(super) const POLL: Duration = Duration::from_millis(50);
+
+/// A random number that stands for one call to join.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Token(pub(super) u128);
+
+/// A process's request to be one rank of a group.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Claim {
+    pub(super) version: u16,
+    pub(super) rank: usize,
+    pub(super) size: usize,
+    pub(super) token: Token,
+    /// The same for ranks that share a loopback interface.
+    pub(super) network: String,
+    /// Where the rank found the store, unless that was loopback.
+    pub(super) store_ip: Option<IpAddr>,
+    /// Its deadline by its own [`wall_clock`]. Clocks differ, so only error messages rely on it.
+    pub(super) expires: Duration,
+}
+
+impl Claim {
+    pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
+        decode(bytes).filter(|claim: &Self| claim.rank < claim.size && claim.size <= MAX_RANKS)
+    }
+}
+
+/// One try at seating every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Attempt {
+    pub(super) id: u128,
+    pub(super) size: usize,
+    pub(super) chair: Token,
+}
+
+impl Attempt {
+    /// Stands in for the latest attempt on a store that has seen none.
+    const NONE: Self = Self { id: 0, size: MAX_RANKS, chair: Token(0) };
+
+    pub(super) fn seat(&self, rank: usize) -> String {
+        format!("async-ccl/{:032x}/seat/{rank}", self.id)
+    }
+
+    pub(super) fn objection(&self) -> String {
+        format!("async-ccl/{:032x}/objection", self.id)
+    }
+
+    pub(super) fn card(&self, rank: usize) -> String {
+        format!("async-ccl/{:032x}/card/{rank}", self.id)
+    }
+}
+
+/// An entry in an attempt's log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Entry {
+    /// The chair has seen these further claims.
+    Seen(Vec<(usize, Token)>),
+    /// Every rank has been claimed once, and all claims agree.
+    Complete(Layout),
+    Failed(WireError),
+    /// The log goes on in another attempt.
+    Next(Attempt),
+}
+
+/// Where the ranks are.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Layout {
+    pub(super) one_network: bool,
+    /// An address at which some rank reached the store's host from outside.
+    pub(super) store_ip: Option<IpAddr>,
+}
+
+/// A position in the log.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cursor {
+    pub(super) attempt: Attempt,
+    index: u64,
+}
+
+impl Cursor {
+    /// The start of the log of a store that has seen no attempt.
+    pub(super) const ORIGIN: Self = Self { attempt: Attempt::NONE, index: 0 };
+
+    /// The start of the latest attempt.
+    pub(super) async fn latest(venue: &mut Venue) -> io::Result<Self> {
+        let latest = decode(&venue.get(LATEST).await?);
+        Ok(latest.map_or(Self::ORIGIN, |attempt| Self { attempt, index: 0 }))
+    }
+
+    pub(super) fn key(&self) -> String {
+        format!("async-ccl/{:032x}/log/{}", self.attempt.id, self.index)
+    }
+
+    /// Takes the next entry if there is one. Anything unreadable counts as the end of the log.
+    pub(super) async fn read(&mut self, venue: &mut Venue) -> io::Result<Option<Entry>> {
+        Ok(decode(&venue.get(&self.key()).await?).inspect(|entry| self.pass(entry)))
+    }
+
+    pub(super) async fn append(&mut self, venue: &mut Venue, entry: &Entry) -> io::Result<()> {
+        venue.set(&self.key(), &encode(entry)?).await?;
+        self.pass(entry);
+        Ok(())
+    }
+
+    fn pass(&mut self, entry: &Entry) {
+        match *entry {
+            Entry::Next(attempt) => *self = Self { attempt, index: 0 },
+            _ => self.index += 1,
+        }
+    }
+}
+
+pub(super) fn encode(record: &impl Serialize) -> io::Result<Vec<u8>> {
+    postcard::to_stdvec(record).map_err(io::Error::other)
+}
+
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::from_bytes(bytes).ok()
+}
+
+pub(super) fn wall_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}

@@ -1,0 +1,36 @@
+//! Who has come, for error messages.
+
+use std::fmt;
+
+use crate::error::RankList;
+
+/// For each rank of a group, whether it is known to be present.
+#[derive(Debug)]
+pub(super) struct Roll(Vec<bool>);
+
+impl Roll {
+    /// Ranks beyond `size` are ignored.
+    pub(super) fn new(size: usize, present: impl IntoIterator<Item = usize>) -> Self {
+        let mut roll = vec![false; size];
+        present.into_iter().filter(|&rank| rank < size).for_each(|rank| roll[rank] = true);
+        Self(roll)
+    }
+
+    pub(super) fn absent(&self) -> Vec<usize> {
+        self.ranks(false)
+    }
+
+    fn ranks(&self, present: bool) -> Vec<usize> {
+        (0..self.0.len()).filter(|&rank| self.0[rank] == present).collect()
+    }
+}
+
+impl fmt::Display for Roll {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} had joined", RankList(&self.ranks(true)))?;
+        match &self.absent()[..] {
+            [] => Ok(()),
+            absent => write!(f, " and {} had not", RankList(absent)),
+        }
+    }
+}

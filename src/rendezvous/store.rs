@@ -1,0 +1,117 @@
+//! Stores that the caller supplies, and how they are called without trusting them to return.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep_until};
+
+use super::time::Backoff;
+
+/// A table that all ranks can read and write, through which they find each other.
+///
+/// Implement it to meet through something that the job already has, such as Redis, etcd or a
+/// shared folder. [`TcpStore`](crate::TcpStore) is one that comes with this crate.
+///
+/// ```
+/// use std::{collections::HashMap, io, sync::Mutex};
+/// use async_ccl::Store;
+///
+/// /// For ranks that are threads of one process.
+/// #[derive(Default)]
+/// struct InMemory(Mutex<HashMap<String, Vec<u8>>>);
+///
+/// impl Store for InMemory {
+///     fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+///         self.0.lock().unwrap().insert(key.to_owned(), value.to_vec());
+///         Ok(())
+///     }
+///
+///     fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+///         Ok(self.0.lock().unwrap().get(key).cloned())
+///     }
+/// }
+///
+/// let store = InMemory::default();
+/// store.set("greeting", b"hello")?;
+/// assert_eq!(store.get("greeting")?.as_deref(), Some(&b"hello"[..]));
+/// # Ok::<(), io::Error>(())
+/// ```
+///
+/// Calls may block: they are made on threads set aside for that, and one that never returns does
+/// not hold up the join's deadline. An error or a panic fails the join.
+///
+/// One store can serve any number of joins, one after another, and may be full of keys from
+/// earlier ones. Groups that form at the same time each need a store, or a key prefix, of their
+/// own. Keys start with `async-ccl/`, and consist of ASCII letters, digits, `-` and `/`. A group
+/// that has formed no longer uses the store.
+pub trait Store: Send + Sync + 'static {
+    /// Stores `value` under `key`, replacing any earlier value in one step.
+    ///
+    /// Once this has returned, `get` must find the new value on every rank.
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()>;
+
+    /// The value under `key`, or `None` if there is none yet. It need not wait for one.
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
+}
+
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        S::set(self, key, value)
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        S::get(self, key)
+    }
+}
+
+/// A caller's store, called off the runtime's thread.
+#[derive(Clone)]
+pub(super) struct Supplied(pub(super) Arc<dyn Store>);
+
+impl Supplied {
+    const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+
+    pub(super) async fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        let (key, value) = (key.to_owned(), value.to_vec());
+        self.call(move |store| store.set(&key, &value)).await
+    }
+
+    /// A missing key gives an empty value.
+    pub(super) async fn get_many(&self, keys: &[String]) -> io::Result<Vec<Vec<u8>>> {
+        let keys = keys.to_vec();
+        self.call(move |store| {
+            keys.iter().map(|key| Ok(store.get(key)?.unwrap_or_default())).collect()
+        })
+        .await
+    }
+
+    /// Returns when all `keys` exist, or at `limit`. Each poll misses one key at most.
+    pub(super) async fn wait(&self, keys: &[String], limit: Instant) -> io::Result<()> {
+        let mut backoff = Backoff::up_to(Self::LONGEST_PAUSE);
+        for key in keys.chunks(1) {
+            while self.get_many(key).await?.iter().any(Vec::is_empty) {
+                sleep_until(backoff.until(limit)).await;
+                if Instant::now() >= limit {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&dyn Store) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let store = self.0.clone();
+        spawn_blocking(move || call(&*store)).await.map_err(io::Error::other)?
+    }
+}
+
+impl fmt::Debug for Supplied {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("dyn Store")
+    }
+}

@@ -1,0 +1,129 @@
+//! One connection to a store server, ours or PyTorch's.
+//!
+//! It uses only queries up to `Ping`, which older servers know too. Replies carry no label, so a
+//! client must be dropped after a call that failed or was cancelled.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpSocket, TcpStream};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::HANDSHAKE_TIME;
+use super::wire::{self, CANCELLED, Fields, Key, MAGIC, READY, Request, malformed};
+
+/// What we ask a server to echo.
+const NONCE: u32 = 0x00AC_C100;
+/// What a server that wants TLS sends in place of the echo.
+const TLS_REQUIRED: u32 = 0x7F4C_5352;
+
+#[derive(Debug)]
+pub(in crate::rendezvous) struct Client {
+    stream: BufReader<TcpStream>,
+    /// This end of the connection.
+    pub(in crate::rendezvous) local: SocketAddr,
+    pub(in crate::rendezvous) server: SocketAddr,
+}
+
+impl Client {
+    /// Tries each address once. An error of kind `Unsupported` will not go away by trying again.
+    pub(in crate::rendezvous) async fn connect(addresses: &[SocketAddr]) -> io::Result<Self> {
+        let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
+        for &address in addresses {
+            match timeout(HANDSHAKE_TIME, Self::shake_hands(address)).await {
+                Ok(Ok(client)) => return Ok(client),
+                Ok(Err(cause)) if cause.kind() == io::ErrorKind::Unsupported => return Err(cause),
+                Ok(Err(cause)) => failure = cause,
+                Err(_) => failure = io::Error::new(io::ErrorKind::TimedOut, "it does not answer"),
+            }
+        }
+        Err(failure)
+    }
+
+    async fn shake_hands(server: SocketAddr) -> io::Result<Self> {
+        let socket = if server.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // Until the server listens, the kernel may lend its very port to this socket, which then
+        // connects to itself. That must neither pass for a server nor keep the server out.
+        socket.set_reuseaddr(true)?;
+        let stream = socket.connect(server).await?;
+        let local = stream.local_addr()?;
+        if local == stream.peer_addr()? {
+            SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        stream.set_nodelay(true)?;
+        let mut client = Self { stream: BufReader::new(stream), local, server };
+        client.send_and_confirm(Request::Validate(MAGIC)).await?;
+        Ok(client)
+    }
+
+    /// Returns once the server has the value.
+    pub(in crate::rendezvous) async fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.send_and_confirm(Request::Set(wire::key(key)?, wire::value(value)?)).await
+    }
+
+    pub(in crate::rendezvous) async fn get(&mut self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        let key = wire::key(key)?;
+        self.send(&[Request::Check(vec![key.clone()]), Request::Get(key)]).await?;
+        let exists = self.stream.read_u8().await? == READY;
+        let value = Fields::new(&mut self.stream).value().await?;
+        Ok(exists.then_some(value))
+    }
+
+    /// A missing key gives an empty value.
+    pub(in crate::rendezvous) async fn get_many(
+        &mut self,
+        keys: &[String],
+    ) -> io::Result<Vec<Vec<u8>>> {
+        self.send(&[Request::MultiGet(wire_keys(keys)?)]).await?;
+        let mut reply = Fields::new(&mut self.stream);
+        let mut values = Vec::with_capacity(keys.len());
+        for _ in keys {
+            values.push(reply.value().await?);
+        }
+        Ok(values)
+    }
+
+    /// Returns when all `keys` exist, or at `limit`.
+    pub(in crate::rendezvous) async fn wait(
+        &mut self,
+        keys: &[String],
+        limit: Instant,
+    ) -> io::Result<()> {
+        self.send(&[Request::Wait(wire_keys(keys)?)]).await?;
+        if let Ok(reply) = timeout_at(limit, self.stream.read_u8()).await {
+            return reply.map(drop);
+        }
+        self.send(&[Request::CancelWait]).await?;
+        // The wait may have ended in the meantime, and then its reply comes first.
+        while self.stream.read_u8().await? != CANCELLED {}
+        Ok(())
+    }
+
+    /// Follows a request that has no reply with one that has.
+    async fn send_and_confirm(&mut self, request: Request) -> io::Result<()> {
+        self.send(&[request, Request::Ping(NONCE)]).await?;
+        match Fields::new(&mut self.stream).u32().await? {
+            NONCE => Ok(()),
+            TLS_REQUIRED => Err(io::Error::new(
+                io::ErrorKind::Unsupported,
+                "it requires TLS, which this client does not speak",
+            )),
+            _ => Err(malformed("it does not speak the TCPStore protocol")),
+        }
+    }
+
+    /// Uses one write, because PyTorch hangs up at a greeting that arrives in pieces.
+    async fn send(&mut self, requests: &[Request]) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        requests.iter().for_each(|request| request.write(&mut bytes));
+        self.stream.write_all(&bytes).await
+    }
+}
+
+fn wire_keys(keys: &[String]) -> io::Result<Vec<Key>> {
+    keys.iter().map(|key| wire::key(key)).collect()
+}

@@ -1,0 +1,217 @@
+//! PyTorch's TCPStore protocol, as client and server.
+
+mod client;
+mod server;
+mod table;
+mod wire;
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::timeout_at;
+
+pub(super) use self::client::Client;
+pub(super) use self::server::Server;
+use super::Store;
+use super::time::{Backoff, Deadline};
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime;
+
+/// How long either side waits for the other's first bytes.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// The longest pause between attempts to reach a server that is not there yet.
+pub(super) const RECONNECT_PAUSE: Duration = Duration::from_millis(10);
+
+/// A [`Store`] that speaks the protocol of PyTorch's `torch.distributed.TCPStore`.
+///
+/// ```
+/// use std::time::Duration;
+/// use async_ccl::{Store, TcpStore};
+///
+/// let server = TcpStore::serve("127.0.0.1:0")?;
+/// let client = TcpStore::connect(server.local_addr(), Duration::from_secs(30))?;
+/// client.set("epoch", b"3")?;
+/// assert_eq!(server.get("epoch")?.as_deref(), Some(&b"3"[..]));
+/// assert_eq!(client.get("loss")?, None);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+///
+/// Either end may be PyTorch's, and a key has the same name there. A key may have 8,191 bytes, a
+/// value 8 MiB, and one request 131,072 keys and 64 MiB. As in PyTorch, whoever can reach the
+/// server can read and write every key, and nothing is encrypted.
+///
+/// Every method but [`local_addr`](Self::local_addr) may block. Clones share one server or one
+/// connection, which closes with the last of them.
+#[derive(Clone, Debug)]
+pub struct TcpStore(End);
+
+#[derive(Clone, Debug)]
+enum End {
+    Serving(Arc<Server>),
+    Connected(Arc<Connection>),
+}
+
+#[derive(Debug)]
+struct Connection {
+    server: SocketAddr,
+    timeout: Duration,
+    /// Empty after a call that failed, so that the next one connects afresh.
+    client: Mutex<Option<Client>>,
+}
+
+impl TcpStore {
+    /// Serves a new, empty store on `address`, in the background. Port 0 picks a free port.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the address does not resolve, and `Unavailable` if it is in use or is
+    /// not this host's.
+    pub fn serve(address: impl ToSocketAddrs) -> Result<Self> {
+        Ok(Self(End::Serving(Arc::new(serve_on_first(&resolve(address)?)?))))
+    }
+
+    /// Connects to the store at `address`, waiting up to `timeout` for it to start.
+    ///
+    /// The same limit applies to each later call.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the address does not resolve, `DeadlineExceeded` if no store answers
+    /// in time, and `Unsupported` if the store requires TLS.
+    pub fn connect(address: impl ToSocketAddrs, timeout: Duration) -> Result<Self> {
+        let deadline = Deadline::after(timeout);
+        let addresses = resolve(address)?;
+        let client = runtime::block_on(runtime::run(async move {
+            keep_trying(&addresses[0].to_string(), deadline, || Client::connect(&addresses)).await
+        }))?;
+        let server = client.server;
+        let connection = Connection { server, timeout, client: Mutex::new(Some(client)) };
+        Ok(Self(End::Connected(Arc::new(connection))))
+    }
+
+    /// The address of the server, whichever end this is, with the port that it really has.
+    pub fn local_addr(&self) -> SocketAddr {
+        match &self.0 {
+            End::Serving(server) => server.address(),
+            End::Connected(connection) => connection.server,
+        }
+    }
+}
+
+impl Store for TcpStore {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        match &self.0 {
+            End::Serving(server) => server.set(key, value),
+            End::Connected(connection) => {
+                let (key, value) = (key.to_owned(), value.to_vec());
+                connection.call(async move |mut client| {
+                    client.set(&key, &value).await.map(|()| (client, ()))
+                })
+            }
+        }
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        match &self.0 {
+            End::Serving(server) => server.get(key),
+            End::Connected(connection) => {
+                let key = key.to_owned();
+                connection
+                    .call(async move |mut client| client.get(&key).await.map(|got| (client, got)))
+            }
+        }
+    }
+}
+
+impl Connection {
+    /// Lends the client to `request`, which gives it back if all went well, and blocks meanwhile.
+    fn call<T, F>(
+        self: &Arc<Self>,
+        request: impl FnOnce(Client) -> F + Send + 'static,
+    ) -> io::Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = io::Result<(Client, T)>> + Send,
+    {
+        let (this, deadline) = (self.clone(), Deadline::after(self.timeout));
+        let call = async move {
+            let mut slot = this.client.lock().await;
+            let client = match slot.take() {
+                Some(client) => client,
+                None => Client::connect(&[this.server]).await?,
+            };
+            let (client, reply) = request(client).await?;
+            *slot = Some(client);
+            Ok(reply)
+        };
+        let timed = runtime::run(async move { Ok(timeout_at(deadline.at(), call).await) });
+        runtime::block_on(timed).map_err(io::Error::other)??
+    }
+}
+
+/// Returns at least one address.
+fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
+    match address.to_socket_addrs().map(Vec::from_iter) {
+        Ok(addresses) if addresses.is_empty() => Err(Error::invalid("the store has no address")),
+        Ok(addresses) => Ok(addresses),
+        Err(cause) => Err(Error::invalid(format!(
+            "the store's address is not a known host and a port, as in `node0:29500`: {cause}"
+        ))),
+    }
+}
+
+/// Serves on the first of `addresses` that this host has.
+pub(super) fn serve_on_first(addresses: &[SocketAddr]) -> Result<Server> {
+    let mut failure = Error::invalid("the store has no address");
+    for &address in addresses {
+        match Server::bind(address) {
+            Ok(server) => return Ok(server),
+            // Moving on to another address would send some clients to the port's owner.
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
+                let port = address.port();
+                let why = format!("port {port} is already in use, perhaps by another job");
+                return Err(Error::os(
+                    format!("serve the store on {address}"),
+                    io::Error::other(why),
+                ));
+            }
+            Err(cause) => failure = Error::os(format!("serve the store on {address}"), cause),
+        }
+    }
+    Err(failure)
+}
+
+/// Repeats `attempt`, a step in reaching the store at `place`, until it works or time is up.
+pub(super) async fn keep_trying<T, F: Future<Output = io::Result<T>>>(
+    place: &str,
+    deadline: Deadline,
+    mut attempt: impl FnMut() -> F,
+) -> Result<T> {
+    let mut obstacle = io::Error::other("it does not answer");
+    let attempts = async {
+        let mut backoff = Backoff::up_to(RECONNECT_PAUSE);
+        loop {
+            let began = std::time::Instant::now();
+            obstacle = match attempt().await {
+                Ok(done) => return Ok(done),
+                Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
+                    let message = format!("cannot use the store at {place}: {cause}");
+                    return Err(Error::new(ErrorKind::Unsupported, message));
+                }
+                Err(cause) => cause,
+            };
+            // Costly attempts, such as those that ask a name server, are made less often.
+            let cost = began.elapsed().min(RECONNECT_PAUSE);
+            tokio::time::sleep(backoff.pause() + 10 * cost).await;
+        }
+    };
+    let outcome = timeout_at(deadline.at(), attempts).await;
+    outcome.unwrap_or_else(|_| {
+        let limit = deadline.length();
+        let message = format!("cannot reach the store at {place} within {limit:?}: {obstacle}");
+        Err(Error::new(ErrorKind::DeadlineExceeded, message))
+    })
+}

@@ -1,0 +1,212 @@
+//! What a store server holds: values, queues, and the clients that wait for them.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::wire::{Key, MAX_VALUE, malformed};
+
+/// Shared, so that a reply that repeats a large value costs no memory.
+pub(super) type Value = Arc<Vec<u8>>;
+
+#[derive(Debug, Default)]
+pub(super) struct Table {
+    values: HashMap<Key, Value>,
+    /// No queue is empty.
+    queues: HashMap<Key, VecDeque<Value>>,
+    /// No list is empty. Each is in order of arrival.
+    waiters: HashMap<Key, Vec<Waiter>>,
+}
+
+#[derive(Debug)]
+struct Waiter {
+    goal: Goal,
+    bell: oneshot::Sender<()>,
+}
+
+/// What a client wants of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Goal {
+    Exists,
+    CountsTo(i64),
+}
+
+impl Table {
+    pub(super) fn get(&self, key: &[u8]) -> Option<Value> {
+        self.values.get(key).cloned()
+    }
+
+    pub(super) fn contains(&self, key: &[u8]) -> bool {
+        self.values.contains_key(key) || self.queues.contains_key(key)
+    }
+
+    pub(super) fn keys(&self) -> impl ExactSizeIterator<Item = &Key> {
+        self.values.keys()
+    }
+
+    pub(super) fn set(&mut self, key: Key, value: Vec<u8>) {
+        self.values.insert(key.clone(), Arc::new(value));
+        self.wake(&key, usize::MAX);
+    }
+
+    /// Returns the value afterwards or, as PyTorch does, `expected` if the key is still missing.
+    pub(super) fn compare_set(&mut self, key: Key, expected: Vec<u8>, desired: Vec<u8>) -> Value {
+        if *self.get(&key).unwrap_or_default() == expected {
+            self.set(key.clone(), desired);
+        }
+        self.get(&key).unwrap_or_else(|| Arc::new(expected))
+    }
+
+    pub(super) fn add(&mut self, key: Key, amount: i64) -> io::Result<i64> {
+        let total = self.count(&key).and_then(|count| count.checked_add(amount));
+        let total = total.ok_or_else(|| malformed("the sum is not a 64-bit integer"))?;
+        self.set(key, total.to_string().into_bytes());
+        Ok(total)
+    }
+
+    pub(super) fn append(&mut self, key: Key, tail: &[u8]) -> io::Result<()> {
+        if self.values.get(&key).map_or(0, |value| value.len()) + tail.len() > MAX_VALUE {
+            return Err(malformed("the value would grow past its limit"));
+        }
+        let mut value = Arc::unwrap_or_clone(self.values.remove(&key).unwrap_or_default());
+        value.extend_from_slice(tail);
+        self.set(key, value);
+        Ok(())
+    }
+
+    pub(super) fn delete(&mut self, key: &[u8]) -> bool {
+        self.values.remove(key).is_some()
+    }
+
+    /// Wakes one waiter only, since a client that waits and then pops expects an item.
+    pub(super) fn push(&mut self, key: Key, value: Vec<u8>) {
+        self.queues.entry(key.clone()).or_default().push_back(Arc::new(value));
+        self.wake(&key, 1);
+    }
+
+    pub(super) fn pop(&mut self, key: &[u8]) -> Option<Value> {
+        let queue = self.queues.get_mut(key)?;
+        let value = queue.pop_front();
+        if queue.is_empty() {
+            self.queues.remove(key);
+        }
+        value
+    }
+
+    pub(super) fn queue_len(&self, key: &[u8]) -> usize {
+        self.queues.get(key).map_or(0, VecDeque::len)
+    }
+
+    /// Counters are decimal text, and a missing one is zero.
+    fn count(&self, key: &[u8]) -> Option<i64> {
+        self.values.get(key).map_or(Some(0), |text| str::from_utf8(text).ok()?.parse().ok())
+    }
+
+    fn meets(&self, key: &[u8], goal: Goal) -> bool {
+        match goal {
+            Goal::Exists => self.contains(key),
+            Goal::CountsTo(target) => self.count(key).is_some_and(|count| count >= target),
+        }
+    }
+
+    fn wake(&mut self, key: &[u8], at_most: usize) {
+        let Some((key, mut waiters)) = self.waiters.remove_entry(key) else { return };
+        let served = waiters.extract_if(.., |waiter| self.meets(&key, waiter.goal));
+        for waiter in served.take(at_most) {
+            let _ = waiter.bell.send(());
+        }
+        if !waiters.is_empty() {
+            self.waiters.insert(key, waiters);
+        }
+    }
+
+    /// Returns a bell unless `key` meets `goal` already.
+    fn watch(&mut self, key: &[u8], goal: Goal) -> Option<oneshot::Receiver<()>> {
+        (!self.meets(key, goal)).then(|| {
+            let (bell, receiver) = oneshot::channel();
+            self.waiters.entry(key.to_vec()).or_default().push(Waiter { goal, bell });
+            receiver
+        })
+    }
+
+    fn forget_abandoned(&mut self, key: &[u8]) {
+        if let Some(waiters) = self.waiters.get_mut(key) {
+            waiters.retain(|waiter| !waiter.bell.is_closed());
+            if waiters.is_empty() {
+                self.waiters.remove(key);
+            }
+        }
+    }
+}
+
+/// One client's wait for some keys. It watches one key at a time, and dropping it cancels it.
+pub(super) struct Wait<'a> {
+    table: &'a Mutex<Table>,
+    keys: Vec<Key>,
+    goal: Goal,
+    /// Rings for the last of `keys`.
+    bell: Option<oneshot::Receiver<()>>,
+}
+
+impl<'a> Wait<'a> {
+    pub(super) fn new(table: &'a Mutex<Table>, keys: Vec<Key>, goal: Goal) -> Self {
+        Self { table, keys, goal, bell: None }
+    }
+
+    /// Ends when each key has met the goal. Cancel safe.
+    pub(super) async fn over(&mut self) {
+        while let Some(key) = self.keys.last() {
+            if self.bell.is_none() {
+                self.bell = self.table.lock().watch(key, self.goal);
+            }
+            if let Some(bell) = &mut self.bell {
+                let _ = bell.await;
+            }
+            self.bell = None;
+            self.keys.pop();
+        }
+    }
+}
+
+impl Drop for Wait<'_> {
+    fn drop(&mut self) {
+        self.bell = None;
+        if let Some(key) = self.keys.last() {
+            self.table.lock().forget_abandoned(key);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn is_over(wait: &mut Wait<'_>) -> bool {
+        wait.over().now_or_never().is_some()
+    }
+
+    #[test]
+    fn a_cancelled_wait_leaves_nothing_behind() {
+        let table = Mutex::default();
+        let mut wait = Wait::new(&table, vec![b"a".to_vec()], Goal::Exists);
+        assert!(!is_over(&mut wait));
+        assert_eq!(table.lock().waiters.len(), 1);
+        drop(wait);
+        assert!(table.lock().waiters.is_empty());
+    }
+
+    #[test]
+    fn each_push_wakes_one_waiter_in_order() {
+        let table = Mutex::default();
+        let mut waits = [(); 2].map(|()| Wait::new(&table, vec![b"q".to_vec()], Goal::Exists));
+        for expected in [[false, false], [true, false], [true, true]] {
+            assert_eq!(waits.each_mut().map(is_over), expected);
+            table.lock().push(b"q".to_vec(), Vec::new());
+        }
+    }
+}

@@ -1,0 +1,273 @@
+//! The requests of PyTorch's TCPStore protocol, as bytes.
+//!
+//! A request is one query byte and its fields. Integers are in host byte order, and keys and
+//! values are a `u64` length followed by that many bytes. Every length is checked against its
+//! limit first, and memory is then taken only as the bytes arrive.
+
+use std::io;
+
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+/// What a client must send first.
+pub(super) const MAGIC: u32 = 0x3C85_F7CE;
+
+const MAX_KEY: usize = 8 << 10;
+pub(super) const MAX_VALUE: usize = 8 << 20;
+const MAX_KEYS: usize = 128 << 10;
+/// The keys and values of one request together.
+const MAX_REQUEST: usize = 64 << 20;
+
+/// `Check` found every key, or a `Wait` or `Barrier` is over.
+pub(super) const READY: u8 = 0;
+/// `Check` missed a key.
+pub(super) const NOT_READY: u8 = 1;
+/// The reply to `CancelWait`.
+pub(super) const CANCELLED: u8 = 1;
+
+pub(super) type Key = Vec<u8>;
+
+/// A query and its fields, in the order of the query numbers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Request {
+    Validate(u32),
+    Set(Key, Vec<u8>),
+    CompareSet { key: Key, expected: Vec<u8>, desired: Vec<u8> },
+    Get(Key),
+    Add(Key, i64),
+    Check(Vec<Key>),
+    Wait(Vec<Key>),
+    NumKeys,
+    Delete(Key),
+    Append(Key, Vec<u8>),
+    MultiGet(Vec<Key>),
+    MultiSet(Vec<(Key, Vec<u8>)>),
+    CancelWait,
+    Ping(u32),
+    QueuePush(Key, Vec<u8>),
+    QueuePop(Key),
+    QueueLen(Key),
+    ListKeys,
+    Barrier(Key, i64),
+}
+
+impl Request {
+    pub(super) async fn read(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+        let query = source.read_u8().await?;
+        let mut fields = Fields::new(source);
+        Ok(match query {
+            0 => Self::Validate(fields.u32().await?),
+            1 => Self::Set(fields.key().await?, fields.value().await?),
+            2 => Self::CompareSet {
+                key: fields.key().await?,
+                expected: fields.value().await?,
+                desired: fields.value().await?,
+            },
+            3 => Self::Get(fields.key().await?),
+            4 => Self::Add(fields.key().await?, fields.i64().await?),
+            5 => Self::Check(fields.keys().await?),
+            6 => Self::Wait(fields.keys().await?),
+            7 => Self::NumKeys,
+            8 => Self::Delete(fields.key().await?),
+            9 => Self::Append(fields.key().await?, fields.value().await?),
+            10 => Self::MultiGet(fields.keys().await?),
+            11 => Self::MultiSet(fields.pairs().await?),
+            12 => Self::CancelWait,
+            13 => Self::Ping(fields.u32().await?),
+            14 => Self::QueuePush(fields.key().await?, fields.value().await?),
+            15 => Self::QueuePop(fields.key().await?),
+            16 => Self::QueueLen(fields.key().await?),
+            17 => Self::ListKeys,
+            18 => Self::Barrier(fields.key().await?, fields.i64().await?),
+            _ => return Err(malformed(format!("there is no query {query}"))),
+        })
+    }
+
+    /// Appends this request to `out`.
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let mut out = Out(out);
+        match self {
+            Self::Validate(magic) => out.query(0).raw(&magic.to_ne_bytes()),
+            Self::Set(key, value) => out.query(1).blob(key).blob(value),
+            Self::CompareSet { key, expected, desired } => {
+                out.query(2).blob(key).blob(expected).blob(desired)
+            }
+            Self::Get(key) => out.query(3).blob(key),
+            Self::Add(key, amount) => out.query(4).blob(key).raw(&amount.to_ne_bytes()),
+            Self::Check(keys) => out.query(5).keys(keys),
+            Self::Wait(keys) => out.query(6).keys(keys),
+            Self::NumKeys => out.query(7),
+            Self::Delete(key) => out.query(8).blob(key),
+            Self::Append(key, value) => out.query(9).blob(key).blob(value),
+            Self::MultiGet(keys) => out.query(10).keys(keys),
+            Self::MultiSet(pairs) => {
+                let out = out.query(11).length(pairs.len());
+                pairs.iter().fold(out, |out, (key, value)| out.blob(key).blob(value))
+            }
+            Self::CancelWait => out.query(12),
+            Self::Ping(nonce) => out.query(13).raw(&nonce.to_ne_bytes()),
+            Self::QueuePush(key, value) => out.query(14).blob(key).blob(value),
+            Self::QueuePop(key) => out.query(15).blob(key),
+            Self::QueueLen(key) => out.query(16).blob(key),
+            Self::ListKeys => out.query(17),
+            Self::Barrier(key, count) => out.query(18).blob(key).raw(&count.to_ne_bytes()),
+        };
+    }
+}
+
+/// The key on the wire for a user's key. PyTorch's clients add the same prefix.
+pub(super) fn key(name: &str) -> io::Result<Key> {
+    check("the length of a key", name.len() as u64, MAX_KEY - 1)?;
+    Ok([b"/", name.as_bytes()].concat())
+}
+
+/// Refuses a value at which a server would hang up.
+pub(super) fn value(bytes: &[u8]) -> io::Result<Vec<u8>> {
+    check("the length of a value", bytes.len() as u64, MAX_VALUE)?;
+    Ok(bytes.to_vec())
+}
+
+pub(super) fn malformed(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+fn check(what: &str, number: u64, limit: usize) -> io::Result<usize> {
+    usize::try_from(number).ok().filter(|&number| number <= limit).ok_or_else(|| {
+        let why = format!("{what} is {number}, above the store's limit of {limit}");
+        io::Error::new(io::ErrorKind::InvalidInput, why)
+    })
+}
+
+/// Reads the fields of one request or reply.
+pub(super) struct Fields<'a, R> {
+    source: &'a mut R,
+    taken: usize,
+}
+
+impl<'a, R: AsyncRead + Unpin> Fields<'a, R> {
+    pub(super) fn new(source: &'a mut R) -> Self {
+        Self { source, taken: 0 }
+    }
+
+    pub(super) async fn u32(&mut self) -> io::Result<u32> {
+        self.array().await.map(u32::from_ne_bytes)
+    }
+
+    pub(super) async fn value(&mut self) -> io::Result<Vec<u8>> {
+        self.blob("the length of a value", MAX_VALUE).await
+    }
+
+    async fn i64(&mut self) -> io::Result<i64> {
+        self.array().await.map(i64::from_ne_bytes)
+    }
+
+    async fn key(&mut self) -> io::Result<Key> {
+        self.blob("the length of a key", MAX_KEY).await
+    }
+
+    async fn keys(&mut self) -> io::Result<Vec<Key>> {
+        let mut keys = Vec::new();
+        for _ in 0..self.length("the number of keys", MAX_KEYS).await? {
+            keys.push(self.key().await?);
+        }
+        Ok(keys)
+    }
+
+    async fn pairs(&mut self) -> io::Result<Vec<(Key, Vec<u8>)>> {
+        let mut pairs = Vec::new();
+        for _ in 0..self.length("the number of keys", MAX_KEYS).await? {
+            pairs.push((self.key().await?, self.value().await?));
+        }
+        Ok(pairs)
+    }
+
+    async fn blob(&mut self, what: &str, limit: usize) -> io::Result<Vec<u8>> {
+        let length = self.length(what, limit).await?;
+        self.taken = check("the length of a message", (self.taken + length) as u64, MAX_REQUEST)?;
+        let mut bytes = Vec::with_capacity(length.min(MAX_KEY));
+        if (&mut *self.source).take(length as u64).read_to_end(&mut bytes).await? < length {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        Ok(bytes)
+    }
+
+    async fn length(&mut self, what: &str, limit: usize) -> io::Result<usize> {
+        check(what, u64::from_ne_bytes(self.array().await?), limit)
+    }
+
+    async fn array<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.source.read_exact(&mut bytes).await?;
+        Ok(bytes)
+    }
+}
+
+struct Out<'a>(&'a mut Vec<u8>);
+
+impl Out<'_> {
+    fn raw(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    fn query(&mut self, number: u8) -> &mut Self {
+        self.raw(&[number])
+    }
+
+    fn length(&mut self, length: usize) -> &mut Self {
+        self.raw(&(length as u64).to_ne_bytes())
+    }
+
+    fn blob(&mut self, bytes: &[u8]) -> &mut Self {
+        self.length(bytes.len()).raw(bytes)
+    }
+
+    fn keys(&mut self, keys: &[Key]) -> &mut Self {
+        keys.iter().fold(self.length(keys.len()), |out, key| out.blob(key))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::block_on;
+
+    fn encode(request: &Request) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        request.write(&mut bytes);
+        bytes
+    }
+
+    /// Words that are often small enough to pass as lengths.
+    fn plausible_bytes(rng: &mut fastrand::Rng) -> Vec<u8> {
+        let mut bytes = vec![rng.u8(..21)];
+        for _ in 0..rng.usize(..12) {
+            let word = if rng.u8(..8) == 0 { rng.u64(..) } else { rng.u64(..3) * 8 };
+            bytes.extend(if rng.u8(..4) == 0 { word / 8 } else { word }.to_ne_bytes());
+        }
+        bytes
+    }
+
+    #[test]
+    fn whatever_parses_is_written_back_the_same_and_no_prefix_of_it_parses() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut queries_seen = [false; 19];
+        for _ in 0..20_000 {
+            let bytes = plausible_bytes(&mut rng);
+            let mut rest = &bytes[..];
+            let Ok(request) = block_on(Request::read(&mut rest)) else { continue };
+            let used = &bytes[..bytes.len() - rest.len()];
+            assert_eq!(encode(&request), used);
+            assert!(block_on(Request::read(&mut &used[..rng.usize(..used.len())])).is_err());
+            queries_seen[usize::from(bytes[0])] = true;
+        }
+        assert_eq!(queries_seen, [true; 19]);
+    }
+
+    #[test]
+    fn a_request_is_limited_as_a_whole() {
+        let pair = (b"key".to_vec(), vec![0; MAX_VALUE]);
+        let bytes = encode(&Request::MultiSet(vec![pair; MAX_REQUEST / MAX_VALUE]));
+        let error = block_on(Request::read(&mut &bytes[..])).map(drop).unwrap_err();
+        assert!(error.to_string().contains("the length of a message"), "{error}");
+    }
+}

@@ -1,0 +1,399 @@
+//! Whole meetings, with all ranks as tasks of one process.
+
+use std::collections::{HashMap, HashSet};
+use std::net::{SocketAddr, TcpListener};
+use std::time::Duration;
+
+use futures::future::{join, join_all};
+use parking_lot::Mutex;
+use socket2::{Domain, Socket, Type};
+use tokio::sync::Barrier;
+use tokio::time::sleep;
+
+use super::record::{Cursor, Entry};
+use super::*;
+use crate::ErrorKind::{self, *};
+use crate::runtime;
+
+const PATIENT: Duration = Duration::from_secs(60);
+/// For deadlines that are meant to pass, after the ranks that do come have met.
+const BRIEF: Duration = Duration::from_millis(1500);
+
+#[derive(Default)]
+struct InMemory(Mutex<HashMap<String, Vec<u8>>>);
+
+impl Store for InMemory {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.0.lock().insert(key.to_owned(), value.to_vec());
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        Ok(self.0.lock().get(key).cloned())
+    }
+}
+
+/// A store whose every call ends as the function does.
+struct Broken(fn() -> io::Error);
+
+impl Store for Broken {
+    fn set(&self, _: &str, _: &[u8]) -> io::Result<()> {
+        Err(self.0())
+    }
+
+    fn get(&self, _: &str) -> io::Result<Option<Vec<u8>>> {
+        Err(self.0())
+    }
+}
+
+fn run<T: Send + 'static>(test: impl Future<Output = T> + Send + 'static) -> T {
+    runtime::block_on(runtime::run(async { Ok(test.await) })).unwrap()
+}
+
+fn supplied(store: impl Store) -> Place {
+    Place::Supplied(Supplied(Arc::new(store)))
+}
+
+fn from_variables(port: u16, agent_store: &str) -> Place {
+    let lookup = |name: &str| match name {
+        "RANK" => Some("0".into()),
+        "WORLD_SIZE" => Some("2".into()),
+        "MASTER_ADDR" => Some("127.0.0.1".into()),
+        "MASTER_PORT" => Some(port.to_string().into()),
+        "TORCHELASTIC_USE_AGENT_STORE" => Some(agent_store.into()),
+        _ => None,
+    };
+    env::read(&lookup).unwrap().unwrap().place
+}
+
+/// A place where rank 0 serves, and a socket that keeps other tests off its port.
+fn reserved_port() -> (Place, Socket) {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::new(LOOPBACK, 0).into()).unwrap();
+    let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+    (from_variables(port, "False"), socket)
+}
+
+/// Runs `test` on every kind of place, side by side.
+fn everywhere<F: Future<Output = ()> + Send + 'static>(test: impl Fn(Place) -> F) {
+    let (own_port, _reserved) = reserved_port();
+    let agent = TcpStore::serve("127.0.0.1:0").unwrap();
+    let places = [
+        own_port,
+        from_variables(agent.local_addr().port(), "True"),
+        Place::Id(UniqueId::new().unwrap()),
+        supplied(InMemory::default()),
+    ];
+    run(join_all(places.map(test)));
+}
+
+async fn meet(place: &Place, rank: usize, size: usize, limit: Duration) -> Result<Meeting> {
+    Invitation { rank, size, place: place.clone() }.meet(Deadline::after(limit)).await
+}
+
+/// Meets and swaps cards. Rank 0's card is empty.
+async fn take_part(place: &Place, rank: usize, size: usize) -> Meeting {
+    let mut meeting = meet(place, rank, size, PATIENT).await.unwrap();
+    let cards = meeting.exchange(vec![rank as u8; rank]).await.unwrap();
+    assert_eq!(cards, Vec::from_iter((0..size).map(|rank| vec![rank as u8; rank])));
+    assert_eq!(meeting.listen_ip(), LOOPBACK);
+    meeting
+}
+
+async fn form_group(place: &Place, size: usize) {
+    let meetings = join_all((0..size).rev().map(|rank| take_part(place, rank, size))).await;
+    assert!(meetings.iter().all(|meeting| meeting.id() == meetings[0].id()));
+}
+
+/// Reads the log from its start, without taking part.
+struct Onlooker(Venue, Cursor);
+
+impl Onlooker {
+    async fn new(place: &Place) -> Self {
+        let venue = Venue::enter(place.clone(), 1, Deadline::after(PATIENT)).await;
+        Self(venue.unwrap(), Cursor::ORIGIN)
+    }
+
+    async fn wait_for(&mut self, wanted: fn(&Entry) -> bool) {
+        loop {
+            self.0.wait(&[self.1.key()], Deadline::after(PATIENT).at()).await.unwrap();
+            if wanted(&self.1.read(&mut self.0).await.unwrap().unwrap()) {
+                return;
+            }
+        }
+    }
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(got: Result<T>, kind: ErrorKind, ranks: &[usize], text: &str) {
+    let error = got.unwrap_err();
+    assert_eq!((error.kind(), error.ranks()), (kind, ranks), "{error}");
+    assert!(error.to_string().contains(text), "{error}");
+}
+
+#[test]
+fn groups_of_changing_sizes_form_at_one_place() {
+    everywhere(|place| async move {
+        for size in [5, 2, 1, 64, 3] {
+            form_group(&place, size).await;
+        }
+    });
+}
+
+#[test]
+fn ranks_join_back_to_back_at_their_own_pace() {
+    everywhere(|place| async move {
+        let (place, connected) = (&place, &Barrier::new(3));
+        let ids = join_all((0..3).map(async |rank| {
+            let mut rng = fastrand::Rng::with_seed(rank as u64);
+            let mut ids = Vec::new();
+            for _ in 0..50 {
+                let meeting = take_part(place, rank, 3).await;
+                connected.wait().await;
+                if rng.bool() {
+                    sleep(Duration::from_millis(rng.u64(..4))).await;
+                }
+                ids.push(meeting.id());
+            }
+            ids
+        }))
+        .await;
+        assert!(ids.iter().all(|theirs| *theirs == ids[0]));
+        assert_eq!(HashSet::<&u128>::from_iter(&ids[0]).len(), 50);
+    });
+}
+
+#[test]
+fn a_group_of_one_leaves_the_store_alone() {
+    run(async { form_group(&supplied(Broken(|| unreachable!())), 1).await });
+}
+
+#[test]
+fn impossible_ranks_and_sizes_are_refused() {
+    let place = supplied(InMemory::default());
+    for (rank, size, text) in [(0, 0, "not 0"), (0, 1025, "not 1025"), (2, 2, "no rank 2")] {
+        assert_fails(
+            runtime::block_on(meet(&place, rank, size, PATIENT)),
+            InvalidArgument,
+            &[],
+            text,
+        );
+    }
+}
+
+#[test]
+fn all_name_the_absent_when_rank_0_gives_up_first() {
+    everywhere(|place| async move {
+        form_group(&place, 5).await;
+        let present = [(0, BRIEF), (1, PATIENT), (3, PATIENT)];
+        for got in join_all(present.map(|(rank, limit)| meet(&place, rank, 5, limit))).await {
+            let text = "ranks 0, 1, 3 had joined and ranks 2, 4 had not";
+            assert_fails(got, DeadlineExceeded, &[2, 4], text);
+        }
+        form_group(&place, 5).await;
+    });
+}
+
+#[test]
+fn a_rank_that_gives_up_names_the_absent_and_may_come_back() {
+    everywhere(|place| async move {
+        let others = async {
+            assert_fails(meet(&place, 1, 3, BRIEF).await, DeadlineExceeded, &[2], "rank 2 had not");
+            let last = async {
+                // Rank 2 comes once the new claim has been heard, which starts a new attempt.
+                let mut onlooker = Onlooker::new(&place).await;
+                onlooker.wait_for(|entry| matches!(entry, Entry::Seen(_))).await;
+                onlooker.wait_for(|entry| matches!(entry, Entry::Next(_))).await;
+                take_part(&place, 2, 3).await
+            };
+            join(take_part(&place, 1, 3), last).await
+        };
+        let (chair, (again, _)) = join(take_part(&place, 0, 3), others).await;
+        assert_eq!(chair.id(), again.id());
+    });
+}
+
+#[test]
+fn without_rank_0_old_keys_do_not_pass_for_ranks() {
+    run(async {
+        let place = Place::Id(UniqueId::new().unwrap());
+        form_group(&place, 4).await;
+        for got in join_all([1, 2].map(|rank| meet(&place, rank, 4, BRIEF))).await {
+            assert_fails(got, DeadlineExceeded, &[0, 3], "ranks 1, 2 had joined");
+        }
+    });
+}
+
+#[test]
+fn a_store_that_never_starts_is_blamed_on_rank_0() {
+    let (place, _reserved) = reserved_port();
+    let got = run(async move { meet(&place, 1, 3, BRIEF).await });
+    assert_fails(got, DeadlineExceeded, &[0], "refused");
+}
+
+#[test]
+fn a_rank_that_sends_no_card_is_named() {
+    everywhere(|place| async move {
+        let meetings = join_all((0..3).map(|rank| meet(&place, rank, 3, BRIEF))).await;
+        let senders = meetings.into_iter().take(2);
+        for got in join_all(senders.map(async |it| it.unwrap().exchange(vec![1]).await)).await {
+            assert_fails(got, DeadlineExceeded, &[2], "rank 2 had not");
+        }
+    });
+}
+
+#[test]
+fn ranks_that_disagree_on_the_size_are_all_told() {
+    everywhere(|place| async move {
+        let ranks = [(0, 2), (1, 3), (2, 3)].map(|(rank, size)| meet(&place, rank, size, PATIENT));
+        for got in join_all(ranks).await {
+            assert_fails(got, Mismatch, &[1, 2], "it is 2 on rank 0, but 3 on ranks 1, 2");
+        }
+    });
+}
+
+#[test]
+fn ranks_of_different_versions_are_all_told() {
+    everywhere(|place| async move {
+        let ranks = [(0, 1), (1, 1), (2, 9)].map(|(rank, version)| {
+            let invitation = Invitation { rank, size: 3, place: place.clone() };
+            invitation.meet_speaking(version, Deadline::after(PATIENT))
+        });
+        for got in join_all(ranks).await {
+            assert_fails(got, Mismatch, &[2], "protocol version: it is 1 on rank 0, but 9");
+        }
+    });
+}
+
+#[test]
+fn a_rank_claimed_twice_fails_everyone() {
+    everywhere(|place| async move {
+        for got in join_all([0, 1, 1, 2].map(|rank| meet(&place, rank, 4, PATIENT))).await {
+            assert_fails(got, Mismatch, &[1], "two processes claim to be rank 1");
+        }
+    });
+}
+
+#[test]
+fn two_chairs_both_fail() {
+    run(async {
+        let place = Place::Id(UniqueId::new().unwrap());
+        for got in join_all([0, 0, 1].map(|rank| meet(&place, rank, 3, PATIENT))).await {
+            assert_fails(got, Mismatch, &[0], "two processes claim to be rank 0");
+        }
+    });
+}
+
+#[test]
+fn a_spare_process_never_gets_into_the_group() {
+    everywhere(|place| async move {
+        let outcomes = join_all([0, 1, 1].map(|rank| meet(&place, rank, 2, BRIEF))).await;
+        assert!(outcomes[1].is_err() || outcomes[2].is_err());
+    });
+}
+
+#[test]
+fn a_chair_that_vanishes_with_its_store_is_reported_at_once() {
+    let (place, _reserved) = reserved_port();
+    let got = run(async move {
+        // Only a guest that has heard the chair can follow it into a second attempt.
+        let guest_has_heard = async {
+            let mut onlooker = Onlooker::new(&place).await;
+            onlooker.wait_for(|entry| matches!(entry, Entry::Seen(_))).await;
+            let Onlooker(venue, Cursor { attempt, .. }) = &mut onlooker;
+            let holder = Claim::decode(&venue.get(&attempt.seat(1)).await.unwrap()).unwrap();
+            let rival = record::encode(&Claim { token: Token(1), ..holder }).unwrap();
+            venue.set(&attempt.objection(), &rival).await.unwrap();
+            onlooker.wait_for(|entry| matches!(entry, Entry::Seen(_))).await;
+        };
+        let chair = async {
+            tokio::select! {
+                got = meet(&place, 0, 3, PATIENT) => panic!("{got:?}"),
+                () = guest_has_heard => {}
+            }
+        };
+        join(chair, meet(&place, 1, 3, PATIENT)).await.1
+    });
+    assert_fails(got, PeerLost, &[0], "rank 0 left");
+}
+
+#[test]
+fn junk_under_old_keys_is_harmless() {
+    run(async {
+        let store = Arc::new(InMemory::default());
+        let place = supplied(store.clone());
+        form_group(&place, 3).await;
+        store.0.lock().values_mut().for_each(|value| *value = b"junk".to_vec());
+        form_group(&place, 3).await;
+    });
+}
+
+#[test]
+fn a_broken_store_cannot_defeat_the_deadline() {
+    let hang = || loop {
+        std::thread::park();
+    };
+    for rank in 0..2 {
+        let try_with =
+            |store, limit| run(async move { meet(&supplied(store), rank, 2, limit).await });
+        let full = Broken(|| io::Error::other("disk full"));
+        assert_fails(try_with(full, PATIENT), Unavailable, &[], "disk full");
+        assert_fails(try_with(Broken(|| panic!("oops")), PATIENT), Unavailable, &[], "oops");
+        let got = try_with(Broken(hang), Duration::from_millis(10));
+        assert_fails(got, DeadlineExceeded, &[1 - rank], "does not answer");
+    }
+}
+
+#[test]
+fn a_port_in_use_is_reported() {
+    let owner = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = owner.local_addr().unwrap().port();
+    let got = run(async move { meet(&from_variables(port, "False"), 0, 2, PATIENT).await });
+    assert_fails(got, Unavailable, &[], &format!("port {port} is already in use"));
+}
+
+#[test]
+fn an_id_works_until_its_last_copy_is_dropped() {
+    run(async {
+        let id = UniqueId::new().unwrap();
+        let text = id.to_string();
+        let place = Place::Id(text.parse().unwrap());
+        drop(id);
+        form_group(&place, 2).await;
+        drop(place);
+        let got = meet(&Place::Id(text.parse().unwrap()), 0, 2, PATIENT).await;
+        assert_fails(got, Unavailable, &[], "must keep the `UniqueId` value");
+    });
+}
+
+/// Descriptors and tasks are counted per process, so the test starts itself again, alone.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_thousand_meetings_leave_nothing_behind() {
+    const ALONE: &str = "ASYNC_CCL_TEST_ALONE";
+    if std::env::var_os(ALONE).is_none() {
+        let output = std::process::Command::new(std::env::current_exe().unwrap())
+            .arg("a_thousand_meetings_leave_nothing_behind")
+            .env(ALONE, "1")
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(report.contains("ok. 1 passed"), "{report}");
+    }
+    run(async {
+        let in_use = || {
+            let tasks = runtime::handle().unwrap().metrics().num_alive_tasks();
+            (tasks, std::fs::read_dir("/proc/self/fd").unwrap().count())
+        };
+        let before = in_use();
+        for _ in 0..1000 {
+            form_group(&Place::Id(UniqueId::new().unwrap()), 2).await;
+        }
+        let deadline = Deadline::after(PATIENT);
+        while in_use() != before {
+            assert!(!deadline.has_passed(), "{:?}, up from {before:?}", in_use());
+            sleep(Duration::from_millis(1)).await;
+        }
+    });
+}

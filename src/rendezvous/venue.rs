@@ -1,0 +1,207 @@
+//! The store that a meeting uses, whoever provides it, and what it means when it fails.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+
+use super::UniqueId;
+use super::address::Master;
+use super::roll::Roll;
+use super::store::Supplied;
+use super::tcp::{Client, Server, keep_trying, serve_on_first};
+use super::time::{Deadline, GRACE};
+use crate::error::{Error, ErrorKind, Result};
+
+/// Ranks with the same time limit reach their deadlines about this close together.
+const STAGGER: Duration = Duration::from_secs(1);
+
+/// Where to meet.
+#[derive(Clone, Debug)]
+pub(super) enum Place {
+    Master(Master),
+    Id(UniqueId),
+    Supplied(Supplied),
+}
+
+/// This rank's access to the store. Values are never empty, so an empty one is a missing key.
+#[derive(Debug)]
+pub(super) struct Venue {
+    place: Place,
+    link: Link,
+    /// The store at a [`Place::Master`], if this rank serves it.
+    server: Option<Server>,
+}
+
+#[derive(Debug)]
+enum Link {
+    Tcp(Client),
+    Supplied(Supplied),
+}
+
+impl Venue {
+    /// Starts the store if that is this rank's job, and connects to it.
+    pub(super) async fn enter(place: Place, rank: usize, deadline: Deadline) -> Result<Self> {
+        let mut server = None;
+        let link = match &place {
+            Place::Supplied(store) => Link::Supplied(store.clone()),
+            Place::Id(id) => {
+                let client = timeout_at(deadline.at() + GRACE, id.connect()).await;
+                Link::Tcp(client.map_err(|_| silent(&place, deadline))??)
+            }
+            Place::Master(master) => {
+                let name = master.to_string();
+                let rank_0_serves = !master.served_by_launcher;
+                if rank_0_serves && rank == 0 {
+                    let resolved = keep_trying(&name, deadline, || master.resolve()).await?;
+                    server = Some(serve_on_first(&master.listen_on(&resolved))?);
+                }
+                let connect = || async { Client::connect(&master.resolve().await?).await };
+                let client = keep_trying(&name, deadline, connect).await;
+                let blame = |error| if rank_0_serves && rank > 0 { no_host(error) } else { error };
+                Link::Tcp(client.map_err(blame)?)
+            }
+        };
+        Ok(Self { place, link, server })
+    }
+
+    /// The place, if a store that has gone from it may be followed by another.
+    pub(super) fn reusable_place(&self) -> Option<Place> {
+        matches!(self.place, Place::Master(_)).then(|| self.place.clone())
+    }
+
+    /// This host's address on its way to the store, unless that is loopback.
+    pub(super) fn own_ip(&self) -> Option<IpAddr> {
+        self.client().and_then(|client| outward(client.local.ip()))
+    }
+
+    /// The store's address as this host sees it, unless that is loopback.
+    pub(super) fn store_ip(&self) -> Option<IpAddr> {
+        self.client().and_then(|client| outward(client.server.ip()))
+    }
+
+    fn client(&self) -> Option<&Client> {
+        match &self.link {
+            Link::Tcp(client) => Some(client),
+            Link::Supplied(_) => None,
+        }
+    }
+
+    pub(super) async fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+        match &mut self.link {
+            Link::Tcp(client) => client.set(key, value).await,
+            Link::Supplied(store) => store.set(key, value).await,
+        }
+    }
+
+    pub(super) async fn get(&mut self, key: &str) -> io::Result<Vec<u8>> {
+        Ok(self.get_many(&[key.to_owned()]).await?.concat())
+    }
+
+    pub(super) async fn get_many(&mut self, keys: &[String]) -> io::Result<Vec<Vec<u8>>> {
+        match &mut self.link {
+            Link::Tcp(client) => client.get_many(keys).await,
+            Link::Supplied(store) => store.get_many(keys).await,
+        }
+    }
+
+    /// Returns when all `keys` exist, or at `limit`.
+    pub(super) async fn wait(&mut self, keys: &[String], limit: Instant) -> io::Result<()> {
+        match &mut self.link {
+            Link::Tcp(client) => client.wait(keys, limit).await,
+            Link::Supplied(store) => store.wait(keys, limit).await,
+        }
+    }
+
+    /// The error for a deadline that passed with only the ranks in `roll` present.
+    pub(super) fn expired(&self, roll: &Roll, deadline: Deadline) -> Error {
+        let mut message = format!("start-up passed its {:?} deadline: {roll}", deadline.length());
+        if let (Place::Master(master), Some(server)) = (&self.place, &self.server)
+            && master.is_ambiguous()
+            && server.address().ip().is_loopback()
+        {
+            message += &format!(
+                ". Other hosts cannot reach the store, because {master} means {} here: for a job \
+                 on several hosts, set LOCAL_WORLD_SIZE or give MASTER_ADDR as an IP address",
+                server.address(),
+            );
+        }
+        Error::blaming(ErrorKind::DeadlineExceeded, roll.absent(), message)
+    }
+
+    /// The error for a store that failed, or ran out of time, when `roll` was last known.
+    pub(super) async fn failed(&self, cause: io::Error, roll: &Roll, deadline: Deadline) -> Error {
+        let place = &self.place;
+        // A rank that serves the store takes it along when its own deadline passes. The ranks
+        // that it waited for are to blame for that.
+        if self.client().is_some() && deadline.remaining() < STAGGER {
+            sleep_until(deadline.at()).await;
+        }
+        if deadline.has_passed() {
+            let expired = self.expired(roll, deadline);
+            let message = format!("{expired}, as far as is known: {place} failed: {cause}");
+            return Error::blaming(expired.kind(), roll.absent(), message);
+        }
+        match place {
+            Place::Master(master) if !master.served_by_launcher && self.server.is_none() => {
+                let message = format!("rank 0 left during start-up and closed {place}; {roll}");
+                Error::blaming(ErrorKind::PeerLost, [0], message)
+            }
+            _ => {
+                let message = format!("{place} failed during start-up: {cause}; {roll}");
+                Error::new(ErrorKind::Unavailable, message)
+            }
+        }
+    }
+
+    /// Leaves after a failure. If the store is in this process, which may be about to exit, the
+    /// other ranks first get a moment to read the cause.
+    pub(super) async fn leave(self) {
+        drop(self.link);
+        let server = match &self.place {
+            Place::Id(id) => id.server(),
+            _ => self.server.as_ref(),
+        };
+        if let Some(server) = server {
+            let _ = timeout(GRACE, server.deserted()).await;
+        }
+    }
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Master(master) => write!(f, "the store at {master}"),
+            Self::Id(id) => write!(f, "the unique id's store at {}", id.address()),
+            Self::Supplied(_) => f.write_str("the store"),
+        }
+    }
+}
+
+/// Stops `talk`, which watches the deadline itself, if the store does not let it.
+pub(super) async fn unless_stuck<T>(
+    deadline: Deadline,
+    talk: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let stuck = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
+    timeout_at(deadline.at() + GRACE, talk).await.map_err(stuck)?
+}
+
+fn outward(ip: IpAddr) -> Option<IpAddr> {
+    Some(ip.to_canonical()).filter(|ip| !ip.is_loopback() && !ip.is_unspecified())
+}
+
+fn silent(place: &Place, deadline: Deadline) -> Error {
+    let message = format!("{place} did not answer within {:?}", deadline.length());
+    Error::new(ErrorKind::DeadlineExceeded, message)
+}
+
+/// Blames rank 0 for a store that never appeared.
+fn no_host(error: Error) -> Error {
+    if error.kind() != ErrorKind::DeadlineExceeded {
+        return error;
+    }
+    let message = format!("rank 0 had not joined, so it is not known who else had: {error}");
+    Error::blaming(error.kind(), [0], message)
+}
