@@ -71,7 +71,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 pub(super) struct Supplied(pub(super) Arc<dyn Store>);
 
 impl Supplied {
-    const LONGEST_PAUSE: Duration = Duration::from_millis(20);
+    /// The pauses between polls, for [`wait`](Self::wait).
+    pub(super) fn backoff() -> Backoff {
+        Backoff::up_to(Duration::from_millis(25))
+    }
 
     pub(super) async fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         let (key, value) = (key.to_owned(), value.to_vec());
@@ -88,8 +91,14 @@ impl Supplied {
     }
 
     /// Returns when all `keys` exist, or at `limit`. Each poll misses one key at most.
-    pub(super) async fn wait(&self, keys: &[String], limit: Instant) -> io::Result<()> {
-        let mut backoff = Backoff::up_to(Self::LONGEST_PAUSE);
+    ///
+    /// `backoff` outlives the call, so that a series of short waits polls no faster than a long one.
+    pub(super) async fn wait(
+        &self,
+        keys: &[String],
+        limit: Instant,
+        backoff: &mut Backoff,
+    ) -> io::Result<()> {
         for key in keys.chunks(1) {
             while self.get_many(key).await?.iter().any(Vec::is_empty) {
                 sleep_until(backoff.until(limit)).await;
@@ -98,6 +107,7 @@ impl Supplied {
                 }
             }
         }
+        *backoff = Self::backoff();
         Ok(())
     }
 

@@ -40,7 +40,7 @@ impl Deadline {
     }
 }
 
-/// Pauses that double from the timer's resolution up to a limit.
+/// Pauses that grow by half each time, from the timer's resolution up to a limit.
 #[derive(Debug)]
 pub(super) struct Backoff {
     next: Duration,
@@ -54,7 +54,7 @@ impl Backoff {
 
     pub(super) fn pause(&mut self) -> Duration {
         let pause = self.next;
-        self.next = (2 * pause).min(self.longest);
+        self.next = (pause * 3 / 2).min(self.longest);
         pause
     }
 

@@ -11,7 +11,7 @@ use super::address::Master;
 use super::roll::Roll;
 use super::store::Supplied;
 use super::tcp::{Client, Server, keep_trying, serve_on_first};
-use super::time::{Deadline, GRACE};
+use super::time::{Backoff, Deadline, GRACE};
 use crate::error::{Error, ErrorKind, Result};
 
 /// Ranks with the same time limit reach their deadlines about this close together.
@@ -37,7 +37,7 @@ pub(super) struct Venue {
 #[derive(Debug)]
 enum Link {
     Tcp(Client),
-    Supplied(Supplied),
+    Supplied(Supplied, Backoff),
 }
 
 impl Venue {
@@ -45,7 +45,7 @@ impl Venue {
     pub(super) async fn enter(place: Place, rank: usize, deadline: Deadline) -> Result<Self> {
         let mut server = None;
         let link = match &place {
-            Place::Supplied(store) => Link::Supplied(store.clone()),
+            Place::Supplied(store) => Link::Supplied(store.clone(), Supplied::backoff()),
             Place::Id(id) => {
                 let client = timeout_at(deadline.at() + GRACE, id.connect()).await;
                 Link::Tcp(client.map_err(|_| silent(&place, deadline))??)
@@ -84,14 +84,14 @@ impl Venue {
     fn client(&self) -> Option<&Client> {
         match &self.link {
             Link::Tcp(client) => Some(client),
-            Link::Supplied(_) => None,
+            Link::Supplied(..) => None,
         }
     }
 
     pub(super) async fn set(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
         match &mut self.link {
             Link::Tcp(client) => client.set(key, value).await,
-            Link::Supplied(store) => store.set(key, value).await,
+            Link::Supplied(store, _) => store.set(key, value).await,
         }
     }
 
@@ -102,7 +102,7 @@ impl Venue {
     pub(super) async fn get_many(&mut self, keys: &[String]) -> io::Result<Vec<Vec<u8>>> {
         match &mut self.link {
             Link::Tcp(client) => client.get_many(keys).await,
-            Link::Supplied(store) => store.get_many(keys).await,
+            Link::Supplied(store, _) => store.get_many(keys).await,
         }
     }
 
@@ -110,7 +110,7 @@ impl Venue {
     pub(super) async fn wait(&mut self, keys: &[String], limit: Instant) -> io::Result<()> {
         match &mut self.link {
             Link::Tcp(client) => client.wait(keys, limit).await,
-            Link::Supplied(store) => store.wait(keys, limit).await,
+            Link::Supplied(store, backoff) => store.wait(keys, limit, backoff).await,
         }
     }
 

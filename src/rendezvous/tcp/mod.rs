@@ -22,8 +22,9 @@ use crate::runtime;
 
 /// How long either side waits for the other's first bytes.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// The longest pause between attempts to reach a server that is not there yet.
-pub(super) const RECONNECT_PAUSE: Duration = Duration::from_millis(10);
+/// The longest pause between attempts to reach a server that is not there yet. With 10 ms,
+/// waiting took 1.9% of a core.
+pub(super) const RECONNECT_PAUSE: Duration = Duration::from_millis(30);
 
 /// A [`Store`] that speaks the protocol of PyTorch's `torch.distributed.TCPStore`.
 ///
@@ -205,7 +206,7 @@ pub(super) async fn keep_trying<T, F: Future<Output = io::Result<T>>>(
             };
             // Costly attempts, such as those that ask a name server, are made less often.
             let cost = began.elapsed().min(RECONNECT_PAUSE);
-            tokio::time::sleep(backoff.pause() + 10 * cost).await;
+            tokio::time::sleep(backoff.pause() + 4 * cost).await;
         }
     };
     let outcome = timeout_at(deadline.at(), attempts).await;
