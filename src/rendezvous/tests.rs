@@ -145,7 +145,7 @@ fn groups_of_changing_sizes_form_at_one_place() {
 fn ranks_join_back_to_back_at_their_own_pace() {
     everywhere(|place| async move {
         let (place, connected) = (&place, &Barrier::new(3));
-        let ids = join_all((0..3).map(async |rank| {
+        let ids = join_all((0..3).map(|rank| async move {
             let mut rng = fastrand::Rng::with_seed(rank as u64);
             let mut ids = Vec::new();
             for _ in 0..50 {
@@ -237,7 +237,7 @@ fn a_rank_that_sends_no_card_is_named() {
     everywhere(|place| async move {
         let meetings = join_all((0..3).map(|rank| meet(&place, rank, 3, BRIEF))).await;
         let senders = meetings.into_iter().take(2);
-        for got in join_all(senders.map(async |it| it.unwrap().exchange(vec![1]).await)).await {
+        for got in join_all(senders.map(|it| async { it.unwrap().exchange(vec![1]).await })).await {
             assert_fails(got, DeadlineExceeded, &[2], "rank 2 had not");
         }
     });

@@ -108,7 +108,7 @@ impl Store for TcpStore {
             End::Serving(server) => server.set(key, value),
             End::Connected(connection) => {
                 let (key, value) = (key.to_owned(), value.to_vec());
-                connection.call(async move |mut client| {
+                connection.call(move |mut client| async move {
                     client.set(&key, &value).await.map(|()| (client, ()))
                 })
             }
@@ -120,8 +120,9 @@ impl Store for TcpStore {
             End::Serving(server) => server.get(key),
             End::Connected(connection) => {
                 let key = key.to_owned();
-                connection
-                    .call(async move |mut client| client.get(&key).await.map(|got| (client, got)))
+                connection.call(move |mut client| async move {
+                    client.get(&key).await.map(|got| (client, got))
+                })
             }
         }
     }
