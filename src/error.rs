@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+/// The most bytes of a message that reach other ranks.
+const MAX_BRIEF: usize = 8 << 10;
+
 /// A `Result` whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -73,6 +76,11 @@ impl Error {
         &self.0.ranks
     }
 
+    /// The message, cut short enough to fit any frame or socket buffer.
+    pub(crate) fn brief(&self) -> &str {
+        &self.0.message[..self.0.message.floor_char_boundary(MAX_BRIEF)]
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self::blaming(kind, [], message)
     }
@@ -136,21 +144,10 @@ pub(crate) struct WireError {
     message: String,
 }
 
-impl WireError {
-    /// Longer messages are cut, so that a cause always fits a socket's buffer.
-    const MAX_MESSAGE: usize = 8 << 10;
-}
-
 impl From<&Error> for WireError {
     fn from(error: &Error) -> Self {
-        let message = &error.0.message;
-        let end =
-            (0..=message.len().min(Self::MAX_MESSAGE)).rfind(|&at| message.is_char_boundary(at));
-        Self {
-            kind: error.kind() as u8,
-            ranks: error.ranks().to_vec(),
-            message: message[..end.unwrap_or(0)].to_owned(),
-        }
+        let (kind, ranks) = (error.kind() as u8, error.ranks().to_vec());
+        Self { kind, ranks, message: error.brief().to_owned() }
     }
 }
 
@@ -200,7 +197,7 @@ mod tests {
     #[test]
     fn long_messages_are_cut_between_characters() {
         let wire = WireError::from(&Error::invalid("€".repeat(10_000)));
-        assert_eq!(wire.message, "€".repeat(WireError::MAX_MESSAGE / 3));
+        assert_eq!(wire.message, "€".repeat(MAX_BRIEF / 3));
     }
 
     #[test]

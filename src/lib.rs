@@ -1,13 +1,68 @@
 //! Collective communication as futures, ordered by device streams and events.
+//!
+//! ```
+//! use async_ccl::{Device, Group, ReduceOp};
+//!
+//! # fn backward(_layer: usize, grads: &mut [f32]) { grads.fill(1.0) }
+//! # futures::executor::block_on(async {
+//! let device = Device::host();
+//! let mut world = Group::from_env(&device).await?;
+//! let compute = device.stream()?;
+//! let mut weights = device.zeros::<f32>(3000)?;
+//! let mut grads = device.zeros::<f32>(3000)?;
+//!
+//! for layer in (0..3).rev() {
+//!     let bucket = layer * 1000..(layer + 1) * 1000;
+//!     compute.launch(grads.slice_mut(bucket.clone()), move |g| backward(layer, g));
+//!     world.all_reduce(grads.slice_mut(bucket), ReduceOp::Avg); // beside the next layer
+//! }
+//! let step = compute.launch((&grads, &mut weights), |(g, w)| {
+//!     w.iter_mut().zip(g).for_each(|(w, g)| *w -= 0.5 * g); // after every bucket
+//! });
+//! step.await?;
+//! assert_eq!(weights.read().await?[0], -0.5);
+//! world.close().await
+//! # }).unwrap();
+//! ```
+//!
+//! Run alone, that is a group of one. `async-ccl run -n 4 -- PROGRAM` starts four ranks.
+//!
+//! # The model
+//!
+//! - **Work starts at the call**, and advances whether or not it is polled, on any executor or
+//!   none. A [`Work`] is only a handle, like a `JoinHandle`. Each `async` method has a `blocking_`
+//!   twin.
+//! - **Buffers order the work.** A [`Buffer`] remembers which ranges are being read and written.
+//!   Work on a [`Stream`] or a [`Group`] waits for what it conflicts with, and overlaps the rest.
+//! - **Failure follows the data.** A failed operation marks what it writes, and whatever reads that
+//!   fails with the same cause. No error is lost by dropping a `Work`.
+//! - **Nothing hangs.** Ranks that disagree, exit or stall are named in an [`Error`] on every rank,
+//!   and the survivors can [`recover`](Group::recover). [`testing`] makes such faults on demand.
 
+mod backend;
+mod call;
+mod device;
 mod element;
 mod error;
+mod group;
+mod memory;
+mod plan;
 mod reduce;
 mod rendezvous;
 mod runtime;
+mod sched;
+mod transport;
 
 pub use half;
 
+pub use crate::backend::host::{OpRecord, OpState};
+pub use crate::call::OpKind;
+pub use crate::device::{
+    AnySliceMut, Buffer, Capabilities, Device, EventManager, LaunchArgs, Slice, SliceMut, Stream,
+};
 pub use crate::element::{Element, ElementType, ReduceOp};
 pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::group::{AbortHandle, Group, GroupBuilder, GroupId, Recovery, Scoped, testing};
 pub use crate::rendezvous::{Store, TcpStore, UniqueId};
+pub use crate::sched::{CancelOnDrop, Contents, Work};
+pub use crate::transport::Transport;

@@ -1,0 +1,267 @@
+//! A group's collectives, which take turns in the order of their calls.
+//!
+//! A collective is *withdrawn* when one rank promises never to enter it. No rank can then hold all
+//! greetings, so none has written anything, and all can skip that turn.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::context::{Absence, Context, Outcome, Ticket};
+use super::exchange::{Entered, Exchange, Step};
+use super::wire::Message;
+use crate::error::{Error, ErrorKind, RankList, Result};
+use crate::plan::{Layout, Plan};
+
+/// How long a cancellation waits for the ranks that have not entered to answer.
+const ANSWER_TIME: Duration = Duration::from_secs(2);
+/// How long differing calls wait for the remaining ranks, who tell which one is odd.
+const WITNESS_TIME: Duration = Duration::from_secs(1);
+
+pub(super) struct Collectives {
+    /// Consecutive calls. Only the first can have entered.
+    queue: VecDeque<(Ticket, Plan)>,
+    exchange: Exchange,
+    /// What a refused call runs.
+    empty_plan: Plan,
+    /// The last collective that was entered or skipped.
+    pub(super) turn: u64,
+    /// The last collective that was called.
+    pub(super) called: u64,
+    /// Withdrawn turns that are not over, with who cancelled them.
+    withdrawn: BTreeMap<u64, usize>,
+    /// When this rank asked for the entered collective to be withdrawn.
+    cancelled_at: Option<Instant>,
+}
+
+impl Collectives {
+    pub(super) fn new(rank: usize, layout: Layout) -> Self {
+        Self {
+            queue: VecDeque::new(),
+            exchange: Exchange::new(layout.size, layout.piece()),
+            empty_plan: Plan::barrier(rank, layout),
+            turn: 0,
+            called: 0,
+            withdrawn: BTreeMap::new(),
+            cancelled_at: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, mut ticket: Ticket, plan: Result<Plan>, cx: &mut Context) {
+        self.called = ticket.sequence;
+        let plan = plan.unwrap_or_else(|refusal| {
+            ticket.refuse(refusal, cx);
+            self.empty_plan.clone()
+        });
+        if let Some(&by) = self.withdrawn.get(&ticket.sequence) {
+            end_withdrawn(&mut ticket, by, cx);
+        }
+        self.queue.push_back((ticket, plan));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// The plan of the first collective, if it waits for nothing on this rank.
+    #[inline]
+    pub(super) fn runnable(&self) -> Option<&Plan> {
+        self.queue.front().filter(|(ticket, _)| ticket.is_ready()).map(|(_, plan)| plan)
+    }
+
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.queue.iter().map(|(ticket, _)| ticket)
+    }
+
+    pub(super) fn ticket(&mut self, sequence: u64) -> Option<&mut Ticket> {
+        let index = sequence.checked_sub(self.queue.front()?.0.sequence)?;
+        self.queue.get_mut(index.try_into().ok()?).map(|(ticket, _)| ticket)
+    }
+
+    pub(super) fn entered(&mut self) -> Option<(&mut Ticket, &Exchange)> {
+        self.queue
+            .front_mut()
+            .filter(|(ticket, _)| ticket.has_entered())
+            .map(|(ticket, _)| (ticket, &self.exchange))
+    }
+
+    /// Does a bounded amount of work, and says whether there was any. An error fails the group.
+    #[inline]
+    pub(super) fn advance(&mut self, cx: &mut Context) -> Result<bool> {
+        let Some((ticket, plan)) = self.queue.front_mut() else { return Ok(false) };
+        if !self.withdrawn.is_empty() && self.withdrawn.contains_key(&ticket.sequence) {
+            self.end_turn();
+            return Ok(true);
+        }
+        let entering = !ticket.has_entered();
+        if entering {
+            if !ticket.is_ready() {
+                return Ok(false);
+            }
+            ticket.enter(cx);
+            if ticket.task.is_none() {
+                plan.clone_from(&self.empty_plan);
+            }
+            self.turn = ticket.sequence;
+            self.exchange.begin(ticket);
+        }
+        match self.exchange.step(Entered { ticket, plan }, cx)? {
+            Step::Stalled => return Ok(entering),
+            Step::Moved if self.exchange.is_doubtful && !self.exchange.is_agreed => {
+                let soon = cx.now() + WITNESS_TIME;
+                cx.wake_at(soon);
+            }
+            Step::Moved => {}
+            Step::Done => {
+                if ticket.task.is_some() {
+                    cx.completed = ticket.sequence;
+                }
+                cx.finish(ticket, Outcome::Succeeded);
+                self.end_turn();
+            }
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    fn end_turn(&mut self) {
+        if let Some((ticket, _)) = self.queue.front() {
+            self.turn = ticket.sequence;
+            self.withdrawn.remove(&self.turn);
+        }
+        self.queue.pop_front();
+        self.cancelled_at = None;
+    }
+
+    /// Fails if the calls seen so far differ. That outranks any other reason to end the turn.
+    fn compare_calls(&mut self, cx: &Context) -> Result<()> {
+        self.entered().map_or(Ok(()), |(ticket, exchange)| exchange.compare_calls(ticket, cx))
+    }
+
+    pub(super) fn cancel(&mut self, sequence: u64, cx: &mut Context) -> Result<()> {
+        match self
+            .ticket(sequence)
+            .filter(|ticket| ticket.task.is_some())
+            .map(|ticket| ticket.has_entered())
+        {
+            Some(false) => return self.withdraw(sequence, cx.rank, cx),
+            Some(true) if !self.exchange.is_agreed && self.cancelled_at.is_none() => {
+                let now = cx.now();
+                self.cancelled_at = Some(now);
+                cx.wake_at(now + ANSWER_TIME);
+                cx.broadcast(&Message::Withdraw { sequence });
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Answers [`Message::Withdraw`]. If this rank has entered, its greeting is the answer.
+    pub(super) fn consider_withdrawing(
+        &mut self,
+        sequence: u64,
+        by: usize,
+        cx: &mut Context,
+    ) -> Result<()> {
+        if sequence > self.turn { self.withdraw(sequence, by, cx) } else { Ok(()) }
+    }
+
+    /// Some rank, perhaps this one, will never enter the collective `sequence`.
+    pub(super) fn withdraw(&mut self, sequence: u64, by: usize, cx: &mut Context) -> Result<()> {
+        let is_entered = self.entered().is_some_and(|(ticket, _)| ticket.sequence == sequence);
+        if (sequence <= self.turn && !is_entered) || self.withdrawn.contains_key(&sequence) {
+            return Ok(());
+        }
+        if is_entered {
+            if self.exchange.is_agreed {
+                return Err(cx.garbled(by));
+            }
+            self.compare_calls(cx)?;
+        }
+        self.withdrawn.insert(sequence, by);
+        cx.broadcast(&Message::Withdrawn { sequence, by });
+        if let Some(ticket) = self.ticket(sequence) {
+            end_withdrawn(ticket, by, cx);
+        }
+        if is_entered {
+            self.end_turn();
+        }
+        Ok(())
+    }
+
+    /// Ends a stalled collective that needs an absent rank, and says whether it did.
+    #[cold]
+    pub(super) fn check_absences(&mut self, cx: &mut Context) -> Result<bool> {
+        let Some((ticket, plan)) =
+            self.queue.front_mut().filter(|(ticket, _)| ticket.has_entered())
+        else {
+            return Ok(false);
+        };
+        // Having left before this turn is as good as a promise never to enter it.
+        let never_came = Vec::from_iter(cx.others().filter(|&peer| {
+            matches!(cx.peers[peer].absence, Some(Absence::Left { turn, .. }) if turn < ticket.sequence)
+        }));
+        let stranded_by = Vec::from_iter(cx.others().filter(|&peer| {
+            cx.peers[peer].absence.is_some()
+                && (never_came.contains(&peer) || self.exchange.is_stranded_by(peer, plan, cx))
+        }));
+        if stranded_by.is_empty() {
+            return Ok(false);
+        }
+        self.exchange.compare_calls(ticket, cx)?;
+        let has_died =
+            |&peer: &usize| !matches!(cx.peers[peer].absence, Some(Absence::Left { .. }));
+        let dead = Vec::from_iter(stranded_by.iter().copied().filter(has_died));
+        if !dead.is_empty() {
+            return Err(cx.lost(ticket, dead));
+        }
+        if never_came.is_empty() || self.exchange.is_agreed {
+            return Err(cx.lost(ticket, stranded_by));
+        }
+        let error = cx.lost(ticket, never_came);
+        cx.finish(ticket, Outcome::Untouched(error.clone()));
+        cx.blame = Some(error);
+        self.end_turn();
+        Ok(true)
+    }
+
+    /// Fails if a disagreement or a cancellation has waited long enough for the missing ranks.
+    pub(super) fn check_timers(&mut self, cx: &mut Context) -> Result<()> {
+        let cancelled_at = self.cancelled_at;
+        let Some((ticket, exchange)) = self.entered().filter(|(_, exchange)| !exchange.is_agreed)
+        else {
+            return Ok(());
+        };
+        if ticket.deadline.entered().is_some_and(|at| cx.is_due(at + WITNESS_TIME)) {
+            exchange.compare_calls(ticket, cx)?;
+        }
+        if cancelled_at.is_some_and(|at| cx.is_due(at + ANSWER_TIME)) {
+            let silent = Vec::from_iter(
+                (0..cx.peers.len())
+                    .filter(|&peer| peer != cx.rank && !exchange.has_heard_from(peer)),
+            );
+            let message = format!(
+                "{} was cancelled by {}, and the group has failed because {} did not answer within {ANSWER_TIME:?}",
+                ticket.quote(),
+                cx.peers[cx.rank].name,
+                RankList(&silent),
+            );
+            return Err(Error::blaming(ErrorKind::Cancelled, [cx.rank], message));
+        }
+        Ok(())
+    }
+
+    /// Ends every collective with `cause`. Loans must have been revoked.
+    pub(super) fn fail(&mut self, cause: &Error, cx: &mut Context) {
+        for (mut ticket, _) in self.queue.drain(..) {
+            let wrote = ticket.has_entered() && self.exchange.wrote;
+            cx.finish(&mut ticket, Outcome::failed(cause.clone(), wrote));
+        }
+        self.withdrawn.clear();
+    }
+}
+
+fn end_withdrawn(ticket: &mut Ticket, by: usize, cx: &mut Context) {
+    let message = format!("{} was cancelled by {}", ticket.quote(), cx.peers[by].name);
+    cx.finish(ticket, Outcome::Untouched(Error::blaming(ErrorKind::Cancelled, [by], message)));
+}

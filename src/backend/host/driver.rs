@@ -1,0 +1,197 @@
+//! The one thread per process that moves engines forward when nobody polls them.
+
+use std::io;
+use std::os::unix::net::UnixDatagram;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::duty::{ATTENDED, STALE};
+use super::engine::{Engine, Pace};
+use crate::error::{Error, Result};
+use crate::transport::Interest;
+
+/// How often an engine that is in use is checked for work that nobody drives. A tick takes about
+/// 10 µs from the core that it runs on.
+const TICK: Duration = Duration::from_millis(1);
+/// How long the driver works without looking at its sockets.
+const SLICE: Duration = Duration::from_micros(200);
+
+/// The way to reach the driver thread.
+pub(super) struct Driver {
+    newcomers: Mutex<Vec<Arc<Engine>>>,
+    bell: UnixDatagram,
+}
+
+impl Driver {
+    /// The driver, started at first use.
+    pub(super) fn get() -> Result<Arc<Self>> {
+        static DRIVER: Mutex<Option<Arc<Driver>>> = Mutex::new(None);
+
+        let mut slot = DRIVER.lock();
+        match &*slot {
+            Some(driver) => Ok(driver.clone()),
+            None => {
+                let driver =
+                    Self::start().map_err(|cause| Error::os("start the progress thread", cause))?;
+                Ok(slot.insert(driver).clone())
+            }
+        }
+    }
+
+    fn start() -> io::Result<Arc<Self>> {
+        let (bell, ear) = UnixDatagram::pair()?;
+        bell.set_nonblocking(true)?;
+        ear.set_nonblocking(true)?;
+        let driver = Arc::new(Self { newcomers: Mutex::default(), bell });
+        let shared = driver.clone();
+        std::thread::Builder::new().name("ccl-progress".into()).spawn(move || shared.run(&ear))?;
+        Ok(driver)
+    }
+
+    /// Looks after `engine` until its rank leaves the group.
+    pub(super) fn adopt(&self, engine: Arc<Engine>) {
+        self.newcomers.lock().push(engine);
+        self.wake();
+    }
+
+    pub(super) fn wake(&self) {
+        // If the socket is full, the driver has been woken already.
+        let _ = self.bell.send(&[0]);
+    }
+
+    fn run(&self, ear: &UnixDatagram) -> ! {
+        let mut charges = Vec::<Charge>::new();
+        let (mut woken, mut polled) = (false, Instant::now());
+        loop {
+            let now = Instant::now();
+            if woken {
+                charges.extend(self.newcomers.lock().drain(..).map(Charge::new));
+            }
+            let mut fastest = Pace::Rest;
+            charges.retain_mut(|charge| {
+                let pace = charge.serve(now, woken);
+                fastest = fastest.max(pace);
+                pace != Pace::Left
+            });
+            if fastest == Pace::Yield {
+                std::thread::yield_now();
+            }
+            woken = false;
+            if fastest == Pace::Rest || now - polled >= SLICE {
+                woken = sleep(ear, &mut charges);
+                polled = Instant::now();
+            }
+        }
+    }
+}
+
+/// Sleeps until a charge needs attention, and says whether the bell rang.
+fn sleep(ear: &UnixDatagram, charges: &mut [Charge]) -> bool {
+    let sockets = charges.iter().flat_map(|charge| charge.watch.sockets());
+    let mut fds = Vec::from_iter(sockets.map(|(socket, flags)| PollFd::new(socket, *flags)));
+    fds.push(PollFd::new(ear, PollFlags::IN));
+
+    let due =
+        charges.iter().flat_map(|charge| [charge.next_visit, charge.watch.alarm]).flatten().min();
+    // The kernel lets a timeout run a thousandth late, so a long one is approached in steps.
+    let timeout =
+        due.map(|due| due.saturating_duration_since(Instant::now())).map(|left| left - left / 64);
+    if poll(&mut fds, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref())
+        .is_err()
+    {
+        // Interrupted, or out of memory: the caller comes back.
+        return false;
+    }
+
+    let mut ready = Vec::from_iter(fds.iter().map(|fd| !fd.revents().is_empty())).into_iter();
+    for charge in charges {
+        let peers = charge.watch.controls.iter().map(|&(peer, _)| peer);
+        charge.speakers.extend(peers.filter(|_| ready.next() == Some(true)));
+        charge.has_input =
+            ready.by_ref().take(charge.watch.lanes.len()).filter(|&ready| ready).count() > 0;
+    }
+    let rang = ready.next() == Some(true);
+    if rang {
+        while ear.recv(&mut [0]).is_ok() {}
+        // A caller on this core gets to start its own work, or to poll, before we take the core.
+        std::thread::yield_now();
+    }
+    rang
+}
+
+/// What an engine waits for.
+#[derive(Default)]
+pub(super) struct Watch {
+    pub(super) controls: Vec<(usize, Interest)>,
+    pub(super) lanes: Vec<Interest>,
+    pub(super) alarm: Option<Instant>,
+}
+
+impl Watch {
+    fn sockets(&self) -> impl Iterator<Item = &Interest> {
+        self.controls.iter().map(|(_, interest)| interest).chain(&self.lanes)
+    }
+}
+
+/// An engine, as the driver sees it.
+struct Charge {
+    engine: Arc<Engine>,
+    watch: Watch,
+    /// `None` while asleep.
+    next_visit: Option<Instant>,
+    /// The peers whose control sockets are ready.
+    speakers: Vec<usize>,
+    /// Whether a lane's socket is ready.
+    has_input: bool,
+    /// Whether anything has happened since the last tick.
+    is_lively: bool,
+}
+
+impl Charge {
+    fn new(engine: Arc<Engine>) -> Self {
+        let next_visit = Some(Instant::now());
+        Self {
+            engine,
+            watch: Watch::default(),
+            next_visit,
+            speakers: Vec::new(),
+            has_input: false,
+            is_lively: true,
+        }
+    }
+
+    fn serve(&mut self, now: Instant, woken: bool) -> Pace {
+        let has_news =
+            !self.speakers.is_empty() || self.watch.alarm.is_some_and(|alarm| alarm <= now);
+        // One thread may drive several ranks, so when it hands one off the others are due too.
+        let is_due = match self.next_visit {
+            Some(visit) => woken || visit <= now + TICK / 32,
+            None => woken && self.engine.duty.is_raised(),
+        };
+        if !(std::mem::take(&mut self.has_input) || has_news || is_due) {
+            return Pace::Rest;
+        }
+
+        let flags = self.engine.duty.take();
+        let is_attended = flags & ATTENDED != 0;
+        self.watch.lanes.clear();
+        let pace = match is_attended && !has_news && flags & STALE == 0 {
+            true => Pace::Rest,
+            false => self.engine.visit(&self.speakers, is_attended, &mut self.watch),
+        };
+        self.speakers.clear();
+
+        self.is_lively |= flags != 0 || pace != Pace::Rest;
+        self.next_visit = match pace {
+            Pace::Rest if !std::mem::take(&mut self.is_lively) && self.engine.duty.try_sleep() => {
+                None
+            }
+            Pace::Rest => Some(now + TICK),
+            _ => Some(now),
+        };
+        pace
+    }
+}

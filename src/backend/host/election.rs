@@ -1,0 +1,256 @@
+//! How the survivors of a failed group agree on who carries on. It knows no sockets or clocks.
+//!
+//! Each rank announces that it is recovering, waits for the others, and then votes for the ranks
+//! that it has heard from. It votes again whenever that set changes. A set is *decided* by a rank
+//! that sees it as the latest vote of all its members.
+//!
+//! Two groups never both carry on:
+//!
+//! - Every vote holds a [quorum](has_quorum) of the old group, so any two votes share a live rank.
+//! - A rank's vote may be counted after it has voted again. So every vote also holds a quorum of
+//!   the voter's earlier ones, and a group that was decided on stale votes cannot gather one of
+//!   its own.
+//! - A rank joins a set that it has moved on from only if the decider was in all its later votes,
+//!   none of which can then be decided.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind, RankList, Result};
+
+/// How long a rank that has announced itself gets to vote, at least.
+const VOTING_TIME: Duration = Duration::from_secs(2);
+
+/// What ranks tell each other.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Ballot {
+    /// The sender has called `recover`.
+    Stand(Survivor),
+    /// Its call has ended without a new group.
+    StandDown,
+    Vote(Vec<usize>),
+    /// It carries on with these ranks.
+    Decided(Vec<usize>),
+}
+
+/// A rank that has called `recover`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Survivor {
+    /// In the old group.
+    pub(crate) rank: usize,
+    /// Its last successful collective.
+    pub(crate) completed: u64,
+    /// How to reach it in the new group.
+    pub(crate) card: Vec<u8>,
+}
+
+/// What is known of a rank from its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Contact {
+    Connected,
+    /// It may be alive, but cannot be heard.
+    Lost,
+    /// It has exited, or left for good.
+    Gone,
+}
+
+/// Whether `members` are more than half of `electorate`, or half of it with its first.
+pub(crate) fn has_quorum(members: &[usize], electorate: impl IntoIterator<Item = usize>) -> bool {
+    let electorate = Vec::from_iter(electorate);
+    let present = electorate.iter().filter(|rank| members.contains(rank)).count();
+    2 * present > electorate.len()
+        || (2 * present == electorate.len()
+            && electorate.first().is_some_and(|first| members.contains(first)))
+}
+
+#[derive(Clone, Default)]
+struct Voter {
+    survivor: Option<Survivor>,
+    is_standing: bool,
+    has_decided: bool,
+    vote: Option<Vec<usize>>,
+}
+
+/// One call of `recover`.
+struct Attempt {
+    wait: Duration,
+    /// When waiting for callers ends, or later for their votes. `None` is never.
+    timer: Option<Instant>,
+    /// Callers that did not vote in time.
+    suspects: Vec<usize>,
+}
+
+pub(super) struct Election {
+    rank: usize,
+    voters: Vec<Voter>,
+    /// This rank's votes in all attempts, oldest first.
+    past_votes: Vec<Vec<usize>>,
+    attempt: Option<Attempt>,
+    /// The members of the new group, which this rank need not be among.
+    decision: Option<Vec<usize>>,
+    /// For every other rank.
+    pub(super) outbox: Vec<Ballot>,
+}
+
+impl Election {
+    pub(super) fn new(rank: usize, size: usize) -> Self {
+        let voters = vec![Voter::default(); size];
+        Self {
+            rank,
+            voters,
+            past_votes: Vec::new(),
+            attempt: None,
+            decision: None,
+            outbox: Vec::new(),
+        }
+    }
+
+    /// Begins an attempt. `survivor` must be the same every time.
+    pub(super) fn stand(&mut self, survivor: Survivor, wait: Duration, now: Instant) {
+        self.attempt = Some(Attempt { wait, timer: now.checked_add(wait), suspects: Vec::new() });
+        self.say(Ballot::Stand(survivor));
+    }
+
+    fn say(&mut self, ballot: Ballot) {
+        self.hear(self.rank, ballot.clone());
+        self.outbox.push(ballot);
+    }
+
+    pub(super) fn hear(&mut self, from: usize, ballot: Ballot) {
+        let voter = &mut self.voters[from];
+        match ballot {
+            Ballot::Stand(survivor) => {
+                (voter.survivor, voter.is_standing) =
+                    (Some(Survivor { rank: from, ..survivor }), true)
+            }
+            Ballot::StandDown => (voter.is_standing, voter.vote) = (false, None),
+            Ballot::Vote(members) => voter.vote = Some(members),
+            Ballot::Decided(members) => {
+                (voter.is_standing, voter.has_decided) = (false, true);
+                let since = self.past_votes.iter().rposition(|vote| *vote == members);
+                let may_join = since.is_some_and(|since| {
+                    self.past_votes[since..].iter().all(|vote| vote.contains(&from))
+                });
+                if may_join || !members.contains(&self.rank) {
+                    self.decision.get_or_insert(members);
+                }
+            }
+        }
+    }
+
+    /// When to [`poll`](Self::poll) again if nothing is heard.
+    pub(super) fn timer(&self) -> Option<Instant> {
+        self.attempt.as_ref()?.timer
+    }
+
+    /// The attempt's result, if it has ended.
+    pub(super) fn poll(
+        &mut self,
+        contacts: &[Contact],
+        now: Instant,
+    ) -> Option<Result<Vec<Survivor>>> {
+        let mut attempt = self.attempt.take()?;
+        let result = match self.decision.clone() {
+            Some(members) => Some(Ok(members)),
+            None => self.deliberate(&mut attempt, contacts, now),
+        };
+        match result {
+            None => {
+                self.attempt = Some(attempt);
+                None
+            }
+            Some(Ok(members)) if members.contains(&self.rank) => {
+                let survivors =
+                    members.iter().filter_map(|&rank| self.voters[rank].survivor.clone()).collect();
+                self.say(Ballot::Decided(members));
+                Some(Ok(survivors))
+            }
+            Some(result) => {
+                self.say(Ballot::StandDown);
+                Some(result.and_then(|members| {
+                    let message = format!(
+                        "rank {} was left out: {} recovered without it",
+                        self.rank,
+                        RankList(&members)
+                    );
+                    Err(Error::blaming(ErrorKind::Unavailable, [self.rank], message))
+                }))
+            }
+        }
+    }
+
+    fn deliberate(
+        &mut self,
+        attempt: &mut Attempt,
+        contacts: &[Contact],
+        now: Instant,
+    ) -> Option<Result<Vec<usize>>> {
+        loop {
+            let audible = || {
+                (0..self.voters.len()).filter(|rank| {
+                    contacts[*rank] == Contact::Connected && !attempt.suspects.contains(rank)
+                })
+            };
+            let view = Vec::from_iter(audible().filter(|&rank| self.voters[rank].is_standing));
+            let more_may_come = audible()
+                .any(|rank| !self.voters[rank].is_standing && !self.voters[rank].has_decided);
+            let is_late = attempt.timer.is_some_and(|timer| timer <= now);
+            let votes_within_view = |rank: &usize| {
+                self.voters[*rank]
+                    .vote
+                    .as_ref()
+                    .is_some_and(|vote| vote.iter().all(|member| view.contains(member)))
+            };
+
+            let own_vote = self.voters[self.rank].vote.as_ref();
+            if own_vote != Some(&view) {
+                let done_waiting = own_vote.is_some() || is_late || !more_may_come;
+                if !self.is_admissible(&view, contacts) {
+                    return done_waiting.then(|| Err(self.no_quorum(&view, contacts)));
+                }
+                // A rank that has voted has done the waiting for all.
+                if !done_waiting && !view.iter().any(votes_within_view) {
+                    return None;
+                }
+                attempt.timer = now.checked_add(attempt.wait.max(VOTING_TIME));
+                self.past_votes.push(view.clone());
+                self.say(Ballot::Vote(view));
+            } else if view.iter().all(|&rank| self.voters[rank].vote.as_ref() == Some(&view)) {
+                return Some(Ok(view));
+            } else if !is_late {
+                return None;
+            } else {
+                let suspects =
+                    Vec::from_iter(view.iter().copied().filter(|rank| !votes_within_view(rank)));
+                if suspects.is_empty() {
+                    let message = "the surviving ranks could not agree on who they are; try again";
+                    return Some(Err(Error::new(ErrorKind::Unavailable, message)));
+                }
+                attempt.suspects.extend(suspects);
+            }
+        }
+    }
+
+    fn is_admissible(&self, view: &[usize], contacts: &[Contact]) -> bool {
+        let may_live = |rank: &usize| contacts[*rank] != Contact::Gone;
+        has_quorum(view, (0..self.voters.len()).filter(may_live))
+            && self
+                .past_votes
+                .iter()
+                .all(|vote| has_quorum(view, vote.iter().copied().filter(may_live)))
+    }
+
+    fn no_quorum(&self, view: &[usize], contacts: &[Contact]) -> Error {
+        let missing = Vec::from_iter(
+            (0..self.voters.len())
+                .filter(|rank| contacts[*rank] != Contact::Gone && !view.contains(rank)),
+        );
+        let message = format!(
+            "too few to recover: {} took part, while {} did not and may still be running",
+            RankList(view),
+            RankList(&missing),
+        );
+        Error::blaming(ErrorKind::Unavailable, missing, message)
+    }
+}

@@ -1,0 +1,438 @@
+//! The lock around a group's state, and the threads' ways into it.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use futures::channel::oneshot;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::context::{Absence, Peer, Request};
+use super::driver::{Driver, Watch};
+use super::duty::{ATTENDED, Duty, STALE, TOUCHED};
+use super::election::Survivor;
+use super::history::OpRecord;
+use super::state::State;
+use super::wire::Leaving;
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{Layout, Plan};
+use crate::sched::{Drive, Executor, Milestone, Node};
+use crate::transport::{Card, Link, Remains};
+
+/// How long one `poll` works or spins, give or take a step.
+const POLL_SLICE: Duration = Duration::from_micros(50);
+/// How many idle steps are taken between looks at the clock.
+const STEPS_PER_LOOK: u32 = 16;
+/// From this size a call wakes the driver at once, which costs a few percent of the transfer.
+/// Smaller work that nobody polls waits for the driver's next tick.
+const BULK: usize = 4 << 20;
+
+/// How long to look for progress before sleeping. Waking a sleeper takes 50 to 100 µs, and ranks
+/// that spin for less than that keep sending each other to sleep.
+static SPIN: LazyLock<Duration> = LazyLock::new(|| match std::env::var("ASYNC_CCL_SPIN") {
+    Ok(value) if matches!(&*value.trim().to_ascii_lowercase(), "0" | "no" | "off" | "false") => {
+        Duration::ZERO
+    }
+    _ => Duration::from_micros(250),
+});
+
+/// One rank's end of a host group.
+pub(crate) struct Engine {
+    id: u128,
+    rank: usize,
+    shared: Mutex<Shared>,
+    pub(super) duty: Duty,
+    driver: Arc<Driver>,
+    /// Whether ranks outnumber cores, so that a spinner keeps a peer from running.
+    is_crowded: bool,
+    /// Whether a peer is in this process, and so perhaps on the waiter's own thread.
+    has_siblings: bool,
+}
+
+struct Shared {
+    state: State,
+    /// Since when no step has achieved anything.
+    idle_since: Option<Instant>,
+    /// Whether the driver will be woken by anything that would let a step achieve something.
+    is_armed: bool,
+    on_flushed: Option<oneshot::Sender<()>>,
+}
+
+/// What the driver should do about an engine next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Pace {
+    /// Forget it.
+    Left,
+    /// Wait for what its [`Watch`] lists.
+    Rest,
+    /// Let another thread run, then visit again.
+    Yield,
+    Again,
+}
+
+impl Engine {
+    /// Starts a group on `links`, which are indexed by rank like `cards`.
+    pub(crate) fn start(
+        id: u128,
+        rank: usize,
+        layout: Layout,
+        cards: &[Card],
+        links: Vec<Result<Link, Absence>>,
+    ) -> Result<Arc<Self>> {
+        let driver = Driver::get()?;
+        let peers = links.into_iter().zip(cards).enumerate().map(|(rank, (link, card))| {
+            let (link, absence) =
+                link.map_or_else(|absence| (Link::closed(), Some(absence)), |link| (link, None));
+            Peer { link, name: card.describe(rank), absence, is_ready: false, presence: None }
+        });
+        let state = State::new(rank, layout, peers.collect());
+        let engine = Arc::new(Self {
+            id,
+            rank,
+            shared: Mutex::new(Shared {
+                state,
+                idle_since: None,
+                is_armed: false,
+                on_flushed: None,
+            }),
+            duty: Duty::default(),
+            driver,
+            is_crowded: cards[rank].is_crowded_among(cards),
+            has_siblings: cards
+                .iter()
+                .filter(|card| card.shares_process_with(&cards[rank]))
+                .count()
+                > 1,
+        });
+        engine.driver.adopt(engine.clone());
+        Ok(engine)
+    }
+
+    fn lock(&self) -> Locked<'_> {
+        Locked { engine: self, guard: Some(self.shared.lock()), flags: 0 }
+    }
+
+    /// Changes the state, and leaves the driver to follow up at its next tick.
+    #[inline]
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut locked = self.lock();
+        locked.flags = TOUCHED;
+        locked.wake_up();
+        change(&mut locked.state)
+    }
+
+    /// Changes the state, and has the driver follow up at once.
+    fn change_urgently<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let value = self.change(change);
+        self.hand_off();
+        value
+    }
+
+    /// Queues a collective, or with an error takes the turn of a refused one.
+    #[inline]
+    pub(crate) fn submit_collective(&self, request: Request, plan: Result<Plan>) {
+        let is_bulk = plan.as_ref().is_ok_and(|plan| plan.volume() >= BULK);
+        self.submit(is_bulk, |state| state.push_collective(request, plan));
+    }
+
+    /// Queues a send or a receive, or with an error keeps the place of a refused one.
+    pub(crate) fn submit_transfer(&self, request: Request, checked: Result<()>) {
+        let is_bulk = request.task.region(0).len() >= BULK;
+        self.submit(is_bulk, |state| state.push_transfer(request, checked));
+    }
+
+    #[inline]
+    fn submit(&self, is_bulk: bool, push: impl FnOnce(&mut State)) {
+        self.change(|state| {
+            push(state);
+            state.step();
+        });
+        if is_bulk {
+            self.hand_off();
+        }
+    }
+
+    /// Fails the group on every rank.
+    pub(crate) fn abort(&self, reason: &str) {
+        self.change_urgently(|state| {
+            let message = format!("{} aborted the group: {reason}", state.cx.peers[self.rank].name);
+            state.fail(Error::blaming(ErrorKind::Cancelled, [self.rank], message));
+        });
+    }
+
+    pub(crate) fn failure(&self) -> Option<Error> {
+        self.lock().state.failure.clone()
+    }
+
+    pub(crate) fn recent_operations(&self) -> Vec<OpRecord> {
+        self.lock().state.recent_operations()
+    }
+
+    /// What is known, up to this moment, about why `peer` is no longer there.
+    pub(crate) fn absence(&self, peer: usize) -> Option<Absence> {
+        self.change(|state| {
+            state.hear(peer);
+            state.cx.peers[peer].absence.clone()
+        })
+    }
+
+    /// Waits until every call has finished, and returns the error of any that then needed a rank
+    /// that had left, or that of the group.
+    pub(crate) async fn flush(&self) -> Result<()> {
+        let (sender, flushed) = oneshot::channel();
+        let was_flushed = {
+            let mut locked = self.lock();
+            locked.on_flushed = Some(sender);
+            locked.state.is_flushed()
+        };
+        if !was_flushed {
+            self.hand_off();
+            // The sender goes only with the engine, which is borrowed.
+            let _ = flushed.await;
+        }
+        let state = &self.lock().state;
+        state
+            .failure
+            .clone()
+            .or(state.cx.blame.clone().filter(|_| !was_flushed))
+            .map_or(Ok(()), Err)
+    }
+
+    /// Leaves the group, or with `None` cuts the rank off as if it had been killed.
+    pub(crate) fn leave(&self, how: Option<Leaving>) -> Remains {
+        self.change_urgently(|state| state.leave(how))
+    }
+
+    /// Fails the group if it is healthy, and agrees with the other callers on who carries on.
+    pub(crate) async fn elect(&self, card: Vec<u8>, wait: Duration) -> Result<Vec<Survivor>> {
+        let result = self.change_urgently(|state| state.recover(card, wait)).await;
+        result.unwrap_or_else(|_| {
+            Err(Error::new(ErrorKind::Unavailable, "this rank has left the group"))
+        })
+    }
+
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        self.change_urgently(|state| {
+            (state.is_paused, state.cx.driver_is_stale) = (is_paused, true)
+        });
+    }
+
+    /// The driver's turn: hears `speakers`, keeps the time, and drives unless a waiter does.
+    pub(super) fn visit(&self, speakers: &[usize], is_attended: bool, watch: &mut Watch) -> Pace {
+        let mut locked = self.lock();
+        let Shared { state, .. } = &mut *locked;
+        if state.has_left || state.is_paused {
+            *watch = Watch::default();
+            return if state.has_left { Pace::Left } else { Pace::Rest };
+        }
+
+        if state.cx.alarm.is_some_and(|alarm| alarm <= state.cx.now()) {
+            // Blame nobody, and give up on nothing, for want of reading what is already here.
+            state.cx.others().for_each(|peer| state.hear(peer));
+            state.step();
+            state.check_timers();
+            state.cx.driver_is_stale = true;
+        }
+        speakers.iter().for_each(|&peer| state.hear(peer));
+        let announce = state.elect();
+
+        locked.is_armed = false;
+        let pace = if is_attended { Pace::Rest } else { self.cover(&mut locked, watch) };
+
+        let cx = &mut locked.state.cx;
+        if std::mem::take(&mut cx.driver_is_stale) || !speakers.is_empty() {
+            let controls = cx
+                .peers
+                .iter()
+                .enumerate()
+                .filter_map(|(rank, peer)| Some((rank, peer.link.control_interest()?)));
+            (watch.controls, watch.alarm) = (controls.collect(), cx.alarm);
+        }
+        drop(locked);
+        announce.into_iter().for_each(|announce| announce());
+        pace
+    }
+
+    /// Takes a step for the driver. If spinning is over, prepares to sleep.
+    fn cover(&self, shared: &mut Shared, watch: &mut Watch) -> Pace {
+        if !shared.state.is_active() {
+            return Pace::Rest;
+        }
+        if shared.step() {
+            return Pace::Again;
+        }
+        if shared.may_spin(Instant::now()) {
+            return if self.is_crowded { Pace::Yield } else { Pace::Again };
+        }
+        shared.state.cx.peers.iter_mut().for_each(|peer| peer.link.arm());
+        if shared.step() {
+            return Pace::Again;
+        }
+        shared.state.check_lanes();
+        watch.lanes.extend(shared.state.cx.peers.iter().flat_map(|peer| peer.link.interests()));
+        shared.is_armed = true;
+        Pace::Rest
+    }
+
+    /// Takes steps for a waiter until a task finishes, or for one slice.
+    #[inline]
+    fn attend(&self, shared: &mut Shared) -> Drive {
+        let (mut start, mut idle_steps) = (None, 0);
+        while shared.state.is_active() {
+            let moved = shared.step();
+            if !shared.state.cx.finished.is_empty() {
+                return Drive::Again;
+            }
+            idle_steps += u32::from(!moved);
+            let is_polite = self.is_crowded || self.has_siblings || shared.is_armed;
+            if !moved && !is_polite && idle_steps % STEPS_PER_LOOK != 0 {
+                std::hint::spin_loop();
+                continue;
+            }
+            let now = Instant::now();
+            if !moved && !shared.may_spin(now) {
+                break;
+            }
+            if (!moved && is_polite) || now - *start.get_or_insert(now) >= POLL_SLICE {
+                return Drive::Again;
+            }
+        }
+        Drive::Park
+    }
+
+    #[cold]
+    fn log_failure(&self, cause: &Error, operations: &[OpRecord]) {
+        let group = format_args!("{:032x}", self.id);
+        tracing::error!(%group, rank = self.rank, kind = ?cause.kind(), "the group has failed: {cause}");
+        for operation in operations {
+            tracing::info!(%group, rank = self.rank, "{operation}");
+        }
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn step(&mut self) -> bool {
+        let moved = self.state.step();
+        if moved {
+            self.wake_up();
+        }
+        moved
+    }
+
+    fn wake_up(&mut self) {
+        (self.idle_since, self.is_armed) = (None, false);
+    }
+
+    fn may_spin(&mut self, now: Instant) -> bool {
+        now - *self.idle_since.get_or_insert(now) < *SPIN
+    }
+}
+
+impl Executor for Engine {
+    fn ready(&self, node: &Node, by_sibling: bool) {
+        self.change(|state| {
+            if node.kind.is_point_to_point() {
+                state.defer_entry(node);
+            }
+        });
+        // Whoever finished the sibling is at work on this engine, and hands it off on leaving.
+        if !by_sibling {
+            self.hand_off();
+        }
+    }
+
+    #[inline]
+    fn drive(&self, node: &Node) -> Drive {
+        let Some(guard) = self.shared.try_lock() else {
+            // The driver makes way when it sees this, if it gets the core.
+            if self.duty.raise(ATTENDED) {
+                self.driver.wake();
+            }
+            std::thread::yield_now();
+            return Drive::Again;
+        };
+        let mut locked = Locked { engine: self, guard: Some(guard), flags: 0 };
+        let drive = self.attend(&mut locked);
+        let is_covered = locked.is_armed || !locked.state.is_active();
+        let (is_idle, has_more) = (locked.idle_since.is_some(), locked.state.has_backlog());
+        locked.flags = if drive == Drive::Again { ATTENDED } else { 0 };
+        drop(locked);
+
+        match drive {
+            Drive::Park if !is_covered => self.hand_off(),
+            Drive::Again if has_more && node.has(Milestone::Reported) => self.hand_off(),
+            Drive::Again if is_idle && self.is_crowded => std::thread::yield_now(),
+            _ => {}
+        }
+        drive
+    }
+
+    fn hand_off(&self) {
+        if self.duty.hand_off() {
+            self.driver.wake();
+        }
+    }
+
+    fn cancel(&self, node: &Node) {
+        self.change(|state| {
+            state.cancel(node);
+            state.step();
+        });
+    }
+
+    fn set_deadline(&self, node: &Node, limit: Duration) {
+        self.change(|state| state.set_deadline(node, limit));
+    }
+}
+
+/// The engine's lock. Releasing it does what must not be done while holding it.
+struct Locked<'a> {
+    engine: &'a Engine,
+    /// `None` only while being dropped.
+    guard: Option<MutexGuard<'a, Shared>>,
+    /// To raise for the driver.
+    flags: u8,
+}
+
+impl Deref for Locked<'_> {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        self.guard.as_ref().expect("the lock is held")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Shared {
+        self.guard.as_mut().expect("the lock is held")
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(mut shared) = self.guard.take() else { return };
+        let Shared { state, on_flushed, .. } = &mut *shared;
+        state.cx.forget_time();
+        let flags = self.flags | if state.cx.driver_is_stale { STALE } else { 0 };
+        let finished =
+            (!state.cx.finished.is_empty()).then(|| std::mem::take(&mut state.cx.finished));
+        let unlogged = state.unlogged.take().map(|cause| (cause, state.recent_operations()));
+        let on_flushed = on_flushed.take_if(|_| state.is_flushed());
+        // A thread that takes this lock again and again must not starve one that waits for it.
+        MutexGuard::unlock_fair(shared);
+
+        if self.engine.duty.raise(flags) {
+            self.engine.driver.wake();
+        }
+        if let Some((cause, operations)) = unlogged {
+            self.engine.log_failure(&cause, &operations);
+        }
+        finished.into_iter().flatten().for_each(|(task, outcome)| outcome.apply(task));
+        if let Some(sender) = on_flushed {
+            // The caller may have stopped waiting.
+            let _ = sender.send(());
+        }
+    }
+}

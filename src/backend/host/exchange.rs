@@ -1,0 +1,360 @@
+//! Runs one collective over the links.
+//!
+//! Every rank sends every other a *greeting*: its call, with the plan's first piece attached, so
+//! that a small collective takes one frame each way. A rank opens no piece and sends no second one
+//! until it holds all greetings and they agree. So if any rank never greets, nothing is written
+//! anywhere and no loan is read, which is what lets a collective be withdrawn. The greetings of a
+//! withdrawn collective stay in the lanes, and the next one skips them.
+
+use smallvec::SmallVec;
+
+use super::context::{Context, Ticket};
+use super::verdict::{Testimony, judge};
+use super::wire::{Header, Purpose};
+use crate::call::{Note, Shape};
+use crate::error::Result;
+use crate::memory::Region;
+use crate::plan::{Plan, Round, Span};
+use crate::reduce::reduce;
+use crate::transport::{Frame, Taken};
+
+/// The most frames sent to one peer in a step, which bounds the time that a step takes.
+const BURST: usize = 2;
+
+/// The progress of the collective that this rank has entered. It is reused for the next.
+pub(super) struct Exchange {
+    partners: Vec<Partner>,
+    max_body: usize,
+    header: Header,
+    note: Vec<u8>,
+    /// How many greetings are still to come.
+    missing: usize,
+    /// Whether the calls need a closer look than comparing bytes.
+    pub(super) is_doubtful: bool,
+    pub(super) is_agreed: bool,
+    /// Rounds taken.
+    taken: usize,
+    /// Whether the result may have been written to.
+    pub(super) wrote: bool,
+    /// A peer that took a loan back. Its reason is on the way, and nothing can be done meanwhile.
+    spoiled_by: Option<usize>,
+}
+
+#[derive(Default)]
+struct Partner {
+    /// Bytes of our note that it has been sent.
+    note_sent: usize,
+    /// Rounds sent to it.
+    sent: usize,
+    /// Rounds taken from it.
+    taken: usize,
+    note: Vec<u8>,
+    greeting: Option<Header>,
+}
+
+/// What a step achieved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Stalled,
+    Moved,
+    Done,
+}
+
+/// An entered collective. A refused one has no task, and a plan that moves nothing.
+#[derive(Clone, Copy)]
+pub(super) struct Entered<'a> {
+    pub(super) ticket: &'a Ticket,
+    pub(super) plan: &'a Plan,
+}
+
+impl Entered<'_> {
+    /// The memory of `span`, which the ready task has to itself.
+    #[inline]
+    fn region(self, span: Span) -> Region {
+        match &self.ticket.task {
+            Some(task) if span.len > 0 => {
+                task.region(span.buffer).slice(span.start..span.start + span.len)
+            }
+            _ => Region::EMPTY,
+        }
+    }
+}
+
+impl Exchange {
+    pub(super) fn new(size: usize, max_body: usize) -> Self {
+        Self {
+            partners: (0..size).map(|_| Partner::default()).collect(),
+            max_body,
+            header: Header::default(),
+            note: Vec::new(),
+            missing: 0,
+            is_doubtful: false,
+            is_agreed: false,
+            taken: 0,
+            wrote: false,
+            spoiled_by: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn begin(&mut self, ticket: &Ticket) {
+        self.partners.fill_with(Partner::default);
+        self.header = Header::new(Purpose::Piece, ticket.sequence, &ticket.call);
+        let note = ticket.note.as_deref();
+        self.note = note
+            .map_or_else(Vec::new, |note| postcard::to_stdvec(note).expect("a note is plain data"));
+        self.missing = self.partners.len() - 1;
+        self.is_doubtful = note.is_some_and(|note| matches!(note.shape, Shape::Pairs { .. }));
+        (self.is_agreed, self.taken, self.wrote, self.spoiled_by) = (false, 0, false, None);
+    }
+
+    /// Does a bounded amount of work. An error fails the group.
+    #[inline]
+    pub(super) fn step(&mut self, op: Entered<'_>, cx: &mut Context) -> Result<Step> {
+        if self.spoiled_by.is_some() {
+            return Ok(Step::Stalled);
+        }
+        let mut moved = self.send(op, cx);
+        if !self.is_agreed {
+            moved |= self.listen(cx)?;
+            if self.missing == 0 {
+                self.compare_calls(op.ticket, cx)?;
+                (self.is_agreed, moved) = (true, true);
+            }
+        }
+        if self.is_agreed && self.taken < op.plan.rounds() {
+            moved |= self.take(op, cx)?;
+        }
+        let done = self.taken == op.plan.rounds()
+            && cx.others().all(|peer| cx.peers[peer].link.collectives.settle());
+        Ok(if done {
+            Step::Done
+        } else if moved {
+            Step::Moved
+        } else {
+            Step::Stalled
+        })
+    }
+
+    #[inline]
+    fn send(&mut self, op: Entered<'_>, cx: &mut Context) -> bool {
+        let rounds = if self.is_agreed { op.plan.rounds() } else { 1 };
+        let mut moved = false;
+        for peer in cx.others() {
+            let (partner, link) = (&mut self.partners[peer], &mut cx.peers[peer].link);
+            let (lane, mut budget) = (&mut link.collectives, BURST);
+            while budget > 0 && partner.sent < rounds && op.plan.needs(partner.sent) <= self.taken {
+                if let Some(part) = self.note[partner.note_sent..].chunks(self.max_body).next() {
+                    if !lane.send_bytes(Header::bare(Purpose::Note, op.ticket.sequence).0, part) {
+                        break;
+                    }
+                    partner.note_sent += part.len();
+                    budget -= 1;
+                } else {
+                    let piece = op.region(op.plan.sends(partner.sent, peer));
+                    if partner.sent == 0 || piece.len() > 0 {
+                        let piece = if op.plan.may_lend() { piece } else { piece.private() };
+                        // SAFETY: the task is ready. A loan is not written to before it is taken,
+                        // by the plan; and the task does not retire before the loan is returned or
+                        // revoked, or the collective is known never to be agreed.
+                        if !unsafe { lane.send(self.header.0, piece) } {
+                            break;
+                        }
+                        budget -= 1;
+                    }
+                    partner.sent += 1;
+                }
+                moved = true;
+            }
+            lane.flush();
+        }
+        moved
+    }
+
+    /// Reads each lane up to its greeting, which stays there.
+    #[inline]
+    fn listen(&mut self, cx: &mut Context) -> Result<bool> {
+        let mut moved = false;
+        for peer in cx.others() {
+            let (partner, lane) = (&mut self.partners[peer], &mut cx.peers[peer].link.collectives);
+            while partner.greeting.is_none()
+                && let Some(frame) = lane.peek()
+            {
+                let header = Header(frame.head);
+                match (header.sequence().cmp(&self.header.sequence()), header.purpose()) {
+                    (std::cmp::Ordering::Equal, Some(Purpose::Piece)) => {
+                        self.is_doubtful |= header != self.header || partner.note != self.note;
+                        partner.greeting = Some(header);
+                        self.missing -= 1;
+                    }
+                    (std::cmp::Ordering::Equal, Some(Purpose::Note))
+                        if partner.note.len() < Note::MAX_BYTES =>
+                    {
+                        let Some(part) = lane.take_bytes(frame) else { break };
+                        partner.note.extend(part);
+                    }
+                    (std::cmp::Ordering::Equal, _) => return Err(cx.garbled(peer)),
+                    (std::cmp::Ordering::Less, _) if lane.has_body() => _ = lane.consume(),
+                    // If the peer is ahead it has skipped this turn, and the reason is on its way.
+                    _ => break,
+                }
+                moved = true;
+            }
+        }
+        Ok(moved)
+    }
+
+    /// Compares the calls that are known so far.
+    #[inline]
+    pub(super) fn compare_calls(&self, ticket: &Ticket, cx: &Context) -> Result<()> {
+        if self.is_doubtful && !self.is_agreed { self.judge(ticket, cx) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn judge(&self, ticket: &Ticket, cx: &Context) -> Result<()> {
+        let mut testimonies = Vec::new();
+        for (rank, partner) in self.partners.iter().enumerate() {
+            let (header, note) = match partner.greeting {
+                _ if rank == cx.rank => (self.header, &self.note),
+                Some(header) => (header, &partner.note),
+                None => continue,
+            };
+            let note = if note.is_empty() {
+                Some(Note::default())
+            } else {
+                postcard::from_bytes(note).ok()
+            };
+            let (call, note) = header.call().zip(note).ok_or_else(|| cx.garbled(rank))?;
+            testimonies.push(Testimony { rank, call, note });
+        }
+        judge(ticket.sequence, &testimonies)
+    }
+
+    /// Takes what it can of the next round.
+    #[inline]
+    fn take(&mut self, op: Entered<'_>, cx: &mut Context) -> Result<bool> {
+        if cx.others().any(|peer| self.partners[peer].sent <= self.taken) {
+            return Ok(false);
+        }
+        let own = op.region(op.plan.takes(self.taken, cx.rank));
+        match op.plan.round(self.taken) {
+            Round::Reduce if own.len() > 0 => self.take_reducing(op, own, cx),
+            _ => self.take_copying(op, own, cx),
+        }
+    }
+
+    fn take_copying(&mut self, op: Entered<'_>, own: Region, cx: &mut Context) -> Result<bool> {
+        let (round, mut moved) = (self.taken, false);
+        if self.partners[cx.rank].taken == round {
+            if own.len() > 0 {
+                self.wrote = true;
+                // SAFETY: the task is ready, and its spans are equal or disjoint.
+                unsafe { own.copy_from(op.region(op.plan.sends(round, cx.rank))) };
+            }
+            self.partners[cx.rank].taken += 1;
+            moved = true;
+        }
+        for peer in cx.others() {
+            if self.partners[peer].taken > round {
+                continue;
+            }
+            let target = op.region(op.plan.takes(round, peer));
+            if round == 0 || target.len() > 0 {
+                if self.peek(peer, target, cx)?.is_none() {
+                    continue;
+                }
+                self.wrote |= target.len() > 0;
+                // SAFETY: the ready task writes this range, and the plan lends it to nobody now.
+                match cx.peers[peer].link.collectives.take_into(unsafe { target.as_mut_slice() }) {
+                    Taken::Whole => {}
+                    Taken::Partly => continue,
+                    Taken::Revoked => {
+                        self.spoiled_by = Some(peer);
+                        return Ok(true);
+                    }
+                }
+            }
+            self.partners[peer].taken += 1;
+            moved = true;
+        }
+        if self.partners.iter().all(|partner| partner.taken > round) {
+            self.taken += 1;
+        }
+        Ok(moved)
+    }
+
+    #[inline]
+    fn take_reducing(&mut self, op: Entered<'_>, target: Region, cx: &mut Context) -> Result<bool> {
+        let mut complete = true;
+        for peer in cx.others() {
+            // Go on to the other peers regardless, so that their sockets are emptied too.
+            complete &= self.peek(peer, target, cx)?.is_some()
+                && cx.peers[peer].link.collectives.has_body();
+        }
+        if !complete {
+            return Ok(false);
+        }
+
+        let own = op.region(op.plan.sends(self.taken, cx.rank));
+        assert_eq!(own.len(), target.len());
+        let mut sources = SmallVec::<[*const u8; 16]>::new();
+        for (rank, peer) in cx.peers.iter_mut().enumerate() {
+            if let Some(piece) =
+                if rank == cx.rank { Some(own) } else { peer.link.collectives.open() }
+            {
+                sources.push(piece.as_ptr());
+            }
+        }
+        if sources.len() == cx.peers.len() {
+            let call = &op.ticket.call;
+            let (element, operator) =
+                call.element.zip(call.op).expect("a reduction has a type and an operator");
+            self.wrote = true;
+            // SAFETY: every source is open and as long as the target. The ready task writes the
+            // target, which is this rank's own source or overlaps none.
+            unsafe {
+                reduce(element, operator, &sources, target.as_ptr(), target.len() / element.size())
+            };
+        }
+        for peer in cx.others() {
+            if cx.peers[peer].link.collectives.consume() == Taken::Revoked {
+                self.spoiled_by = Some(peer);
+            }
+        }
+        if self.spoiled_by.is_none() {
+            self.taken += 1;
+            self.partners.iter_mut().for_each(|partner| partner.taken += 1);
+        }
+        Ok(true)
+    }
+
+    /// The next piece from `peer`, which must fit `target`.
+    #[inline]
+    fn peek(&self, peer: usize, target: Region, cx: &mut Context) -> Result<Option<Frame>> {
+        match cx.peers[peer].link.collectives.peek() {
+            Some(frame)
+                if frame.len != target.len()
+                    || Header(frame.head).sequence() != self.header.sequence() =>
+            {
+                Err(cx.garbled(peer))
+            }
+            frame => Ok(frame),
+        }
+    }
+
+    pub(super) fn has_heard_from(&self, peer: usize) -> bool {
+        self.partners[peer].greeting.is_some()
+    }
+
+    /// Whether a stalled exchange waits for something that the absent `peer` will never do.
+    pub(super) fn is_stranded_by(&self, peer: usize, plan: &Plan, cx: &mut Context) -> bool {
+        let (partner, lane) = (&self.partners[peer], &mut cx.peers[peer].link.collectives);
+        let pending = |from: usize, span: fn(&Plan, usize, usize) -> Span| {
+            (from..plan.rounds()).any(|round| round == 0 || span(plan, round, peer).len > 0)
+        };
+        self.spoiled_by == Some(peer)
+            || !lane.settle()
+            || pending(partner.sent, Plan::sends)
+            || (lane.is_exhausted() && pending(partner.taken, Plan::takes))
+    }
+}

@@ -1,0 +1,557 @@
+//! Sends and receives between this rank and one peer.
+//!
+//! A small message goes at once, as long as the sender has credit, and waits at the receiver if
+//! nothing matches it yet. Any other is offered, accepted by its match, sent in pieces and
+//! acknowledged. So unmatched data never takes more than [`CREDIT`] bytes per peer, and the lane
+//! can always be emptied: no message holds up one with another tag.
+//!
+//! A sender may retract an offer until it sees it accepted. The receive that accepted it therefore
+//! stays first in line for its tag until the first piece, or the retraction, arrives.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
+
+use rustc_hash::FxHashMap;
+
+use super::context::{Absence, Context, Outcome, Ticket};
+use super::wire::{Header, Purpose};
+use crate::call::{Call, OpKind};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Region;
+use crate::transport::{Frame, Lane, Taken};
+
+/// The largest message that is sent unasked. No frame's limit is lower.
+const EAGER: usize = 16 << 10;
+/// Small enough for a new TCP connection's window, so that what was sent unasked reaches the
+/// peer's kernel even if the peer is stopped.
+const CREDIT: usize = 64 << 10;
+/// What an eager message costs in credit beyond its body.
+const OVERHEAD: usize = 64;
+/// The most frames handled each way in a step. A piece counts as half of them.
+const BURST: usize = 32;
+
+/// Orders transfers by tag, and by call within a tag.
+type Place = (u32, u64);
+
+fn with_tag(tag: u32) -> RangeInclusive<Place> {
+    (tag, 0)..=(tag, u64::MAX)
+}
+
+struct Transfer {
+    ticket: Ticket,
+    stage: Stage,
+    /// Bytes sent or received.
+    done: usize,
+    /// Whether it was cancelled while matched with an offer that may yet be retracted.
+    cancelled: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// Nothing is sent or matched.
+    Waiting,
+    /// A send was offered.
+    Offered,
+    /// A receive has accepted an offer.
+    Accepted,
+    Moving,
+    /// A receive has all its data, or a send needs no answer. It ends when the lane is flushed.
+    Delivered,
+}
+
+impl Transfer {
+    fn is_send(&self) -> bool {
+        self.ticket.call.kind == OpKind::Send
+    }
+
+    fn place(&self) -> Place {
+        (self.ticket.call.tag, self.ticket.sequence)
+    }
+
+    /// The buffer, which a transfer that has entered has to itself. A refused one has none.
+    fn region(&self) -> Region {
+        self.ticket.task.as_ref().map_or(Region::EMPTY, |task| task.region(0))
+    }
+
+    /// A refused receive only holds its place: nobody waits for it, and it has no deadline.
+    fn is_placeholder(&self) -> bool {
+        !self.is_send() && self.ticket.task.is_none()
+    }
+
+    fn fail(mut self, error: Error, cx: &mut Context) {
+        let wrote = !self.is_send() && matches!(self.stage, Stage::Moving | Stage::Delivered);
+        cx.finish(&mut self.ticket, Outcome::failed(error, wrote));
+    }
+}
+
+enum Outgoing {
+    /// The first frame of this send.
+    Announce(u64),
+    /// An answer, and the transfer that is delivered once it has gone.
+    Signal(Header, Vec<u8>, Option<u64>),
+}
+
+pub(super) struct Mailbox {
+    peer: usize,
+    max_body: usize,
+    transfers: FxHashMap<u64, Transfer>,
+    /// Sends that are not ready, or are behind one with their tag that is not.
+    held: BTreeSet<Place>,
+    /// Receives that are not matched for good.
+    posted: BTreeSet<Place>,
+    /// Unmatched eager messages, offers and refusals, with their bodies.
+    arrived: BTreeMap<Place, (Header, Vec<u8>)>,
+    /// The receive for each accepted offer, by the sender's sequence number.
+    accepted: FxHashMap<u64, u64>,
+    outgoing: VecDeque<Outgoing>,
+    /// Accepted sends with pieces left.
+    streaming: VecDeque<u64>,
+    /// Transfers that end when the lane is flushed.
+    flushing: Vec<u64>,
+    is_flushed: bool,
+    credit: usize,
+    /// Credit that the peer has earned back and not been told of.
+    owed: usize,
+}
+
+impl Mailbox {
+    pub(super) fn new(peer: usize, max_body: usize) -> Self {
+        Self {
+            peer,
+            max_body,
+            transfers: FxHashMap::default(),
+            held: BTreeSet::new(),
+            posted: BTreeSet::new(),
+            arrived: BTreeMap::new(),
+            accepted: FxHashMap::default(),
+            outgoing: VecDeque::new(),
+            streaming: VecDeque::new(),
+            flushing: Vec::new(),
+            is_flushed: true,
+            credit: CREDIT,
+            owed: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_active(&self) -> bool {
+        !self.transfers.is_empty() || !self.outgoing.is_empty() || !self.is_flushed
+    }
+
+    /// Whether a message is being moved in pieces.
+    pub(super) fn is_streaming(&self) -> bool {
+        !self.streaming.is_empty() || !self.accepted.is_empty()
+    }
+
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.transfers
+            .values()
+            .filter(|transfer| !transfer.is_placeholder())
+            .map(|transfer| &transfer.ticket)
+    }
+
+    /// Each ticket, and whether the peer has yet to make the matching call.
+    pub(super) fn tickets_mut(&mut self) -> impl Iterator<Item = (&mut Ticket, bool)> {
+        let transfers = self.transfers.values_mut().filter(|transfer| !transfer.is_placeholder());
+        transfers.map(|transfer| {
+            (&mut transfer.ticket, matches!(transfer.stage, Stage::Waiting | Stage::Offered))
+        })
+    }
+
+    pub(super) fn ticket(&mut self, sequence: u64) -> Option<&mut Ticket> {
+        self.transfers.get_mut(&sequence).map(|transfer| &mut transfer.ticket)
+    }
+
+    pub(super) fn push(&mut self, ticket: Ticket, cx: &mut Context) -> Result<()> {
+        let transfer = Transfer { ticket, stage: Stage::Waiting, done: 0, cancelled: false };
+        let (tag, sequence) = transfer.place();
+        if transfer.is_send() { &mut self.held } else { &mut self.posted }.insert((tag, sequence));
+        self.transfers.insert(sequence, transfer);
+        self.enter(sequence, cx)
+    }
+
+    /// Lets a transfer go ahead, if it is here and ready.
+    pub(super) fn enter(&mut self, sequence: u64, cx: &mut Context) -> Result<()> {
+        match self.ticket(sequence) {
+            Some(ticket) if ticket.is_ready() && !ticket.has_entered() => {
+                ticket.enter(cx);
+                let tag = ticket.call.tag;
+                self.serve(tag, cx)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Announces the sends and matches the receives that are first in line for `tag`.
+    fn serve(&mut self, tag: u32, cx: &mut Context) -> Result<()> {
+        while let Some(send) = self.first_waiting(&self.held, tag) {
+            self.held.remove(&(tag, send));
+            self.outgoing.push_back(Outgoing::Announce(send));
+        }
+        while let Some((&place, _)) = self.arrived.range(with_tag(tag)).next()
+            && let Some(recv) = self.first_waiting(&self.posted, tag)
+            && let Some((header, body)) = self.arrived.remove(&place)
+        {
+            self.pair(recv, header, &body, cx)?;
+        }
+        Ok(())
+    }
+
+    fn first_waiting(&self, line: &BTreeSet<Place>, tag: u32) -> Option<u64> {
+        let &(_, sequence) = line.range(with_tag(tag)).next()?;
+        let transfer = &self.transfers[&sequence];
+        (transfer.ticket.has_entered() && transfer.stage == Stage::Waiting).then_some(sequence)
+    }
+
+    /// Matches the receive `recv` with a message, an offer or a refusal.
+    fn pair(&mut self, recv: u64, header: Header, body: &[u8], cx: &mut Context) -> Result<()> {
+        let (transfer, purpose) = (&self.transfers[&recv], header.purpose());
+        if purpose == Some(Purpose::Refusal) {
+            self.fail_for_refusal(recv, "send", body, cx);
+        } else if let Some(reason) = transfer.ticket.refusal() {
+            if purpose == Some(Purpose::Offer) {
+                self.signal(Purpose::Decline, header.sequence(), reason.into(), None);
+            }
+            self.remove(recv);
+        } else if purpose == Some(Purpose::Offer) {
+            self.check_match(transfer, header, cx)?;
+            self.set_stage(recv, Stage::Accepted);
+            self.accepted.insert(header.sequence(), recv);
+            self.signal(Purpose::Accept, header.sequence(), Vec::new(), None);
+        } else {
+            self.check_match(transfer, header, cx)?;
+            if body.len() != transfer.region().len() {
+                return Err(cx.garbled(self.peer));
+            }
+            // SAFETY: the receive has entered, and `body` is no part of any buffer.
+            unsafe { transfer.region().copy_from(Region::of(body)) };
+            self.succeed(recv, cx);
+        }
+        if purpose == Some(Purpose::Eager) {
+            self.owed += body.len() + OVERHEAD;
+            if self.owed >= CREDIT / 4 {
+                let owed = std::mem::take(&mut self.owed);
+                self.signal(Purpose::Credit, owed as u64, Vec::new(), None);
+            }
+        }
+        Ok(())
+    }
+
+    fn check_match(&self, recv: &Transfer, header: Header, cx: &Context) -> Result<()> {
+        let (send, ours) = (header.call().ok_or_else(|| cx.garbled(self.peer))?, &recv.ticket.call);
+        if (send.element, send.count) == (ours.element, ours.count) {
+            return Ok(());
+        }
+        let send = Call { rank: Some(cx.rank), ..send };
+        let message = format!(
+            "ranks disagree: rank {} called {}; rank {} called {}",
+            self.peer,
+            send.quote(header.sequence(), None),
+            cx.rank,
+            recv.ticket.quote(),
+        );
+        Err(Error::blaming(ErrorKind::Mismatch, [self.peer, cx.rank], message))
+    }
+
+    fn fail_for_refusal(&mut self, sequence: u64, what: &str, reason: &[u8], cx: &mut Context) {
+        if let Some(transfer) = self.remove(sequence) {
+            let (call, name) = (transfer.ticket.quote(), &cx.peers[self.peer].name);
+            let message = format!(
+                "{call} failed because {name} refused its {what}: {}",
+                String::from_utf8_lossy(reason)
+            );
+            transfer.fail(Error::blaming(ErrorKind::Mismatch, [self.peer], message), cx);
+        }
+    }
+
+    fn signal(&mut self, purpose: Purpose, sequence: u64, body: Vec<u8>, then: Option<u64>) {
+        self.outgoing.push_back(Outgoing::Signal(Header::bare(purpose, sequence), body, then));
+    }
+
+    fn set_stage(&mut self, sequence: u64, stage: Stage) {
+        self.transfers.entry(sequence).and_modify(|transfer| transfer.stage = stage);
+    }
+
+    /// The queues skip what is no longer here.
+    fn remove(&mut self, sequence: u64) -> Option<Transfer> {
+        let transfer = self.transfers.remove(&sequence)?;
+        if transfer.is_send() { &mut self.held } else { &mut self.posted }
+            .remove(&transfer.place());
+        Some(transfer)
+    }
+
+    fn succeed(&mut self, sequence: u64, cx: &mut Context) {
+        if let Some(mut transfer) = self.remove(sequence) {
+            cx.finish(&mut transfer.ticket, Outcome::Succeeded);
+        }
+    }
+
+    fn lane<'a>(&self, cx: &'a mut Context) -> &'a mut Lane {
+        &mut cx.peers[self.peer].link.messages
+    }
+
+    /// Does a bounded amount of work, and says whether there was any. An error fails the group.
+    pub(super) fn advance(&mut self, cx: &mut Context) -> Result<bool> {
+        // Look for returned credit before falling back on offers.
+        let mut moved = self.credit < CREDIT / 2 && self.receive(cx)?;
+        if cx.peers[self.peer].absence.is_none() {
+            moved |= self.transmit(cx);
+        }
+        Ok(self.receive(cx)? | moved)
+    }
+
+    fn transmit(&mut self, cx: &mut Context) -> bool {
+        let mut budget = BURST;
+        while budget > 0 && self.send_outgoing(cx) {
+            budget -= 1;
+        }
+        while budget >= BURST / 2 && self.outgoing.is_empty() && self.send_piece(cx) {
+            budget -= BURST / 2;
+        }
+        self.is_flushed = self.lane(cx).flush();
+        let delivered = if self.is_flushed { self.flushing.len() } else { 0 };
+        for index in 0..delivered {
+            self.succeed(self.flushing[index], cx);
+        }
+        self.flushing.drain(..delivered);
+        budget < BURST || delivered > 0
+    }
+
+    fn send_outgoing(&mut self, cx: &mut Context) -> bool {
+        let lane = self.lane(cx);
+        match self.outgoing.front() {
+            None => return false,
+            Some(Outgoing::Signal(header, body, then)) => {
+                if !lane.send_bytes(header.0, body) {
+                    return false;
+                }
+                self.flushing.extend(*then);
+            }
+            Some(Outgoing::Announce(sequence)) => {
+                if let Some(send) = self.transfers.get_mut(sequence) {
+                    let cost = send.region().len() + OVERHEAD;
+                    let (purpose, body) = match send.ticket.refusal() {
+                        Some(reason) => (Purpose::Refusal, Region::of(reason.as_bytes())),
+                        None if cost <= self.credit.min(EAGER + OVERHEAD) => {
+                            (Purpose::Eager, send.region().private())
+                        }
+                        None => (Purpose::Offer, Region::EMPTY),
+                    };
+                    // SAFETY: the send has entered, and none of these bodies can be lent.
+                    if !unsafe {
+                        lane.send(Header::new(purpose, *sequence, &send.ticket.call).0, body)
+                    } {
+                        return false;
+                    }
+                    if purpose == Purpose::Offer {
+                        send.stage = Stage::Offered;
+                    } else {
+                        send.stage = Stage::Delivered;
+                        self.flushing.push(*sequence);
+                        self.credit -= if purpose == Purpose::Eager { cost } else { 0 };
+                    }
+                }
+            }
+        }
+        self.outgoing.pop_front();
+        true
+    }
+
+    fn send_piece(&mut self, cx: &mut Context) -> bool {
+        let lane = self.lane(cx);
+        let Some(send) =
+            self.streaming.front().and_then(|sequence| self.transfers.get_mut(sequence))
+        else {
+            return false;
+        };
+        let whole = send.region();
+        let end = whole.len().min(send.done + self.max_body);
+        // SAFETY: the send has entered. It ends only when the peer has read every piece or has
+        // left, or after the link is revoked.
+        if !unsafe {
+            lane.send(
+                Header::bare(Purpose::Piece, send.ticket.sequence).0,
+                whole.slice(send.done..end),
+            )
+        } {
+            return false;
+        }
+        send.done = end;
+        if end == whole.len() {
+            self.streaming.pop_front();
+        }
+        true
+    }
+
+    fn receive(&mut self, cx: &mut Context) -> Result<bool> {
+        let mut spent = 0;
+        while spent < BURST
+            && !self.transfers.is_empty()
+            && let Some(frame) = self.lane(cx).peek()
+        {
+            let header = Header(frame.head);
+            if header.purpose() == Some(Purpose::Piece) {
+                if !self.receive_piece(frame, cx)? {
+                    break;
+                }
+                spent += BURST / 2;
+            } else {
+                let Some(body) = self.lane(cx).take_bytes(frame) else { break };
+                self.handle(header, body, cx)?;
+                spent += 1;
+            }
+        }
+        Ok(spent > 0)
+    }
+
+    fn handle(&mut self, header: Header, body: Vec<u8>, cx: &mut Context) -> Result<()> {
+        let sequence = header.sequence();
+        // An answer to a send that is gone has crossed its retraction.
+        let send = || self.transfers.get(&sequence).filter(|transfer| transfer.is_send());
+        let is_offered = || send().is_some_and(|send| send.stage == Stage::Offered);
+        match header.purpose() {
+            Some(Purpose::Eager | Purpose::Offer | Purpose::Refusal) => {
+                match self.first_waiting(&self.posted, header.tag()) {
+                    Some(recv) => self.pair(recv, header, &body, cx)?,
+                    None => _ = self.arrived.insert((header.tag(), sequence), (header, body)),
+                }
+            }
+            Some(Purpose::Retract) => self.handle_retraction(header, cx)?,
+            Some(Purpose::Accept) if is_offered() => {
+                self.set_stage(sequence, Stage::Moving);
+                self.streaming.push_back(sequence);
+            }
+            Some(Purpose::Decline) if is_offered() => {
+                self.fail_for_refusal(sequence, "receive", &body, cx)
+            }
+            Some(Purpose::Accept | Purpose::Decline) => {}
+            Some(Purpose::Received)
+                if send().is_some_and(|send| send.done == send.region().len()) =>
+            {
+                self.succeed(sequence, cx);
+            }
+            Some(Purpose::Credit) if sequence <= (CREDIT - self.credit) as u64 => {
+                self.credit += sequence as usize
+            }
+            _ => return Err(cx.garbled(self.peer)),
+        }
+        Ok(())
+    }
+
+    fn handle_retraction(&mut self, header: Header, cx: &mut Context) -> Result<()> {
+        self.arrived.remove(&(header.tag(), header.sequence()));
+        let recv =
+            self.accepted.remove(&header.sequence()).and_then(|recv| self.transfers.get_mut(&recv));
+        let Some(recv) = recv.filter(|recv| recv.stage == Stage::Accepted) else { return Ok(()) };
+        recv.stage = Stage::Waiting;
+        let (tag, sequence) = recv.place();
+        if recv.cancelled { self.cancel(sequence, cx) } else { self.serve(tag, cx) }
+    }
+
+    /// Returns whether the frame was consumed.
+    fn receive_piece(&mut self, frame: Frame, cx: &mut Context) -> Result<bool> {
+        let offer = Header(frame.head).sequence();
+        let recv = self.accepted.get(&offer).and_then(|recv| self.transfers.get_mut(recv));
+        let Some(recv) = recv.filter(|recv| frame.len <= recv.region().len() - recv.done) else {
+            return Err(cx.garbled(self.peer));
+        };
+        let (whole, place) = (recv.region(), recv.place());
+        let is_first = std::mem::replace(&mut recv.stage, Stage::Moving) == Stage::Accepted;
+        // SAFETY: the receive has entered.
+        let target = unsafe { whole.slice(recv.done..recv.done + frame.len).as_mut_slice() };
+        let taken = cx.peers[self.peer].link.messages.take_into(target);
+        // After a revoked piece the receive stays short, until the sender's reason arrives.
+        if taken == Taken::Whole {
+            recv.done += frame.len;
+            if recv.done == whole.len() {
+                recv.stage = Stage::Delivered;
+                self.accepted.remove(&offer);
+                self.signal(Purpose::Received, offer, Vec::new(), Some(place.1));
+            }
+        }
+        if is_first {
+            self.posted.remove(&place);
+            self.serve(place.0, cx)?;
+        }
+        Ok(taken != Taken::Partly)
+    }
+
+    /// Withdraws a transfer, if it is here and unmatched.
+    pub(super) fn cancel(&mut self, sequence: u64, cx: &mut Context) -> Result<()> {
+        let Some(transfer) =
+            self.transfers.get_mut(&sequence).filter(|transfer| transfer.ticket.task.is_some())
+        else {
+            return Ok(());
+        };
+        transfer.cancelled = true;
+        match transfer.stage {
+            Stage::Waiting => {}
+            Stage::Offered => {
+                let header = Header::new(Purpose::Retract, sequence, &transfer.ticket.call);
+                self.outgoing.push_back(Outgoing::Signal(header, Vec::new(), None));
+            }
+            Stage::Accepted | Stage::Moving | Stage::Delivered => return Ok(()),
+        }
+        let (tag, message) =
+            (transfer.ticket.call.tag, format!("{} was cancelled", transfer.ticket.quote()));
+        if let Some(transfer) = self.remove(sequence) {
+            transfer.fail(Error::blaming(ErrorKind::Cancelled, [cx.rank], message), cx);
+        }
+        self.serve(tag, cx)
+    }
+
+    /// Ends the stalled transfers that need an absent peer, and says whether there were any.
+    #[cold]
+    pub(super) fn check_absence(&mut self, cx: &mut Context) -> Result<bool> {
+        let Some(absence) = &cx.peers[self.peer].absence else { return Ok(false) };
+        let has_left = matches!(absence, Absence::Left { .. });
+        if !self.transfers.is_empty() && !self.lane(cx).is_exhausted() {
+            return Ok(false);
+        }
+        self.outgoing.clear();
+        self.streaming.clear();
+        self.is_flushed = true;
+
+        // A receive may be waiting only for its turn at a message that is already here.
+        let has_message = |recv: &Transfer| {
+            recv.stage == Stage::Waiting
+                && self.arrived.range(with_tag(recv.place().0)).next().is_some()
+        };
+        let stranded = self
+            .transfers
+            .values()
+            .filter(|one| one.ticket.has_entered() && (one.is_send() || !has_message(one)));
+        let mut stranded = Vec::from_iter(
+            stranded
+                .map(|one| (one.is_send() || one.stage != Stage::Delivered, one.ticket.sequence)),
+        );
+        stranded.sort_unstable();
+        for &(is_incomplete, sequence) in &stranded {
+            let ticket = &self.transfers[&sequence].ticket;
+            let tag = ticket.call.tag;
+            if is_incomplete && ticket.task.is_some() {
+                let error = cx.lost(ticket, [self.peer]);
+                if !has_left {
+                    return Err(error);
+                }
+                cx.blame = Some(error.clone());
+                self.remove(sequence)
+                    .into_iter()
+                    .for_each(|transfer| transfer.fail(error.clone(), cx));
+            } else {
+                // Only the acknowledgement is missing, or it was refused and has its result.
+                self.succeed(sequence, cx);
+            }
+            self.serve(tag, cx)?;
+        }
+        Ok(!stranded.is_empty())
+    }
+
+    /// Ends every transfer with `cause`. Loans must have been revoked.
+    pub(super) fn fail(&mut self, cause: &Error, cx: &mut Context) {
+        let mut transfers =
+            Vec::from_iter(std::mem::replace(self, Self::new(self.peer, self.max_body)).transfers);
+        transfers.sort_unstable_by_key(|&(sequence, _)| sequence);
+        transfers.into_iter().for_each(|(_, transfer)| transfer.fail(cause.clone(), cx));
+    }
+}

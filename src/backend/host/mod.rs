@@ -1,0 +1,40 @@
+//! The host back end.
+//!
+//! Streams are [`Worker`] threads. Each group has an [`Engine`]: a state machine behind one lock
+//! that never blocks, and that whichever thread is at hand moves forward. The call takes the first
+//! step, a waiter's `poll` takes more, and the process's one [`driver`] thread covers when nobody
+//! polls. The driver also reads the control sockets and keeps the time.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`engine`], [`driver`], [`duty`] | Which thread moves the state, and when it sleeps |
+//! | [`state`], [`context`] | The state; how a group fails and how a rank leaves |
+//! | [`collectives`], [`exchange`], [`verdict`] | Turns and withdrawal; running a plan; comparing calls |
+//! | [`mailbox`] | Sends and receives |
+//! | [`watchdog`], [`history`] | Deadlines and roll calls; the record of recent operations |
+//! | [`election`] | Agreeing on who survives |
+//! | [`wire`] | What frames and control messages mean |
+
+mod collectives;
+mod context;
+mod driver;
+mod duty;
+mod election;
+mod engine;
+mod exchange;
+mod history;
+mod mailbox;
+mod state;
+mod verdict;
+mod watchdog;
+mod wire;
+mod worker;
+
+use std::sync::atomic;
+
+pub(crate) use self::context::{Absence, Request};
+pub(crate) use self::election::{Survivor, has_quorum};
+pub(crate) use self::engine::Engine;
+pub use self::history::{OpRecord, OpState};
+pub(crate) use self::wire::Leaving;
+pub(crate) use self::worker::Worker;

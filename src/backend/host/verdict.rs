@@ -1,0 +1,191 @@
+//! Compares the calls that ranks made in one turn.
+
+use crate::call::{Call, Note, Shape};
+use crate::error::{Error, ErrorKind, RankList, Result};
+
+/// What one rank called.
+pub(super) struct Testimony {
+    pub(super) rank: usize,
+    pub(super) call: Call,
+    pub(super) note: Note,
+}
+
+impl Testimony {
+    fn agrees_with(&self, other: &Self) -> bool {
+        let same_shape = match (&self.note.shape, &other.note.shape) {
+            (Shape::Pairs { .. }, Shape::Pairs { .. }) => true,
+            (ours, theirs) => ours == theirs,
+        };
+        self.call == other.call && self.note.label == other.note.label && same_shape
+    }
+
+    /// Quotes the call, with as much of its shape as tells it from `other`.
+    fn quote(&self, sequence: u64, other: &Self) -> String {
+        let call = self.call.quote(sequence, self.note.label.as_deref());
+        match (&self.note.shape, &other.note.shape) {
+            (Shape::Vars(ours), Shape::Vars(theirs)) if ours != theirs => {
+                let same = ours.iter().zip(theirs).take_while(|(a, b)| a == b).count();
+                format!("{call} with {}", ours.get(same).map_or("no further variable", |var| var))
+            }
+            (Shape::Counts(counts), theirs) if self.note.shape != *theirs => {
+                format!("{call} with counts {counts:?}")
+            }
+            _ => call.to_string(),
+        }
+    }
+}
+
+/// Whether the calls, which are in rank order, can be parts of one collective or were all refused.
+///
+/// Ranks that hold the same testimonies come to the same error.
+pub(super) fn judge(sequence: u64, testimonies: &[Testimony]) -> Result<()> {
+    let (refused, made): (Vec<_>, Vec<_>) =
+        testimonies.iter().partition(|one| one.note.refusal.is_some());
+    match (refused.first(), made.first()) {
+        (_, None) => Ok(()),
+        (None, Some(_)) => {
+            check_calls(sequence, testimonies).and_then(|()| check_pairs(sequence, testimonies))
+        }
+        (Some(refuser), Some(maker)) => {
+            let ranks = |some: &[&Testimony]| Vec::from_iter(some.iter().map(|one| one.rank));
+            let message = format!(
+                "{} called {}, but {} refused to: {}",
+                RankList(&ranks(&made)),
+                maker.quote(sequence, maker),
+                RankList(&ranks(&refused)),
+                refuser.note.refusal.as_deref().unwrap_or_default(),
+            );
+            Err(Error::blaming(ErrorKind::Mismatch, ranks(&refused), message))
+        }
+    }
+}
+
+/// Blames those who differ from the most common call, or everybody if there is none.
+fn check_calls(sequence: u64, testimonies: &[Testimony]) -> Result<()> {
+    let mut camps: Vec<(&Testimony, Vec<usize>)> = Vec::new();
+    for one in testimonies {
+        match camps.iter_mut().find(|(first, _)| first.agrees_with(one)) {
+            Some((_, ranks)) => ranks.push(one.rank),
+            None => camps.push((one, vec![one.rank])),
+        }
+    }
+    camps.sort_by_key(|(_, ranks)| std::cmp::Reverse(ranks.len()));
+    let [(largest, most), (second, next_most), ..] = &camps[..] else { return Ok(()) };
+
+    let quotes = camps.iter().enumerate().map(|(index, (one, ranks))| {
+        format!(
+            "{} called {}",
+            RankList(ranks),
+            one.quote(sequence, if index == 0 { second } else { largest })
+        )
+    });
+    let message = format!("ranks disagree: {}", Vec::from_iter(quotes).join("; "));
+    let at_fault = &camps[usize::from(most.len() > next_most.len())..];
+    Err(Error::blaming(
+        ErrorKind::Mismatch,
+        at_fault.iter().flat_map(|(_, ranks)| ranks).copied(),
+        message,
+    ))
+}
+
+/// Blames both ends of every all-to-all pair whose counts differ, and quotes the first.
+fn check_pairs(sequence: u64, testimonies: &[Testimony]) -> Result<()> {
+    let counts = Vec::from_iter(testimonies.iter().filter_map(|one| match &one.note.shape {
+        Shape::Pairs { send, recv } => Some((one.rank, send, recv)),
+        _ => None,
+    }));
+    let (mut ranks, mut first) = (Vec::new(), None);
+    for &(from, send, _) in &counts {
+        for &(to, _, recv) in counts.iter().filter(|(to, _, recv)| send.get(*to) != recv.get(from))
+        {
+            ranks.extend([from, to]);
+            first.get_or_insert_with(|| {
+                let [sent, expected] =
+                    [send.get(to), recv.get(from)].map(|count| count.copied().unwrap_or(0));
+                format!("rank {from} sends {sent} elements to rank {to}, which expects {expected}")
+            });
+        }
+    }
+    first.map_or(Ok(()), |pair| {
+        let call = testimonies[0].quote(sequence, &testimonies[0]);
+        Err(Error::blaming(
+            ErrorKind::Mismatch,
+            ranks,
+            format!("the counts of {call} do not pair up: {pair}"),
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::call::OpKind;
+
+    fn verdict(notes: impl IntoIterator<Item = Note>) -> Result<()> {
+        let call = Call::new(OpKind::Barrier);
+        judge(
+            7,
+            &Vec::from_iter(notes.into_iter().enumerate().map(|(rank, note)| Testimony {
+                rank,
+                call,
+                note,
+            })),
+        )
+    }
+
+    fn labelled(label: &str) -> Note {
+        Note { label: Some(label.into()), ..Note::default() }
+    }
+
+    fn shaped(shape: Shape) -> Note {
+        Note { shape, ..Note::default() }
+    }
+
+    #[test]
+    fn the_minority_is_at_fault_and_a_tie_blames_everybody() {
+        assert!(verdict(["a", "a"].map(labelled)).is_ok());
+        assert_eq!(verdict(["a", "b"].map(labelled)).unwrap_err().ranks(), [0, 1]);
+
+        let error = verdict(["b", "a", "a"].map(labelled)).unwrap_err();
+        assert_eq!(error.ranks(), [0]);
+        assert_eq!(
+            error.to_string(),
+            r#"ranks disagree: ranks 1, 2 called barrier #7 (label "a"); rank 0 called barrier #7 (label "b")"#
+        );
+    }
+
+    #[test]
+    fn a_refusal_is_a_mismatch_unless_everybody_refuses() {
+        let refused = |why: &str| Note { refusal: Some(why.into()), ..Note::default() };
+        assert!(verdict([refused("one reason"), refused("another")]).is_ok());
+        let error = verdict([Note::default(), refused("no such root")]).unwrap_err();
+        assert_eq!(
+            error.to_string(),
+            "rank 0 called barrier #7, but rank 1 refused to: no such root"
+        );
+    }
+
+    #[test]
+    fn identical_counts_need_not_pair_up() {
+        let pairs = |send: [usize; 2], recv: [usize; 2]| {
+            shaped(Shape::Pairs { send: send.into(), recv: recv.into() })
+        };
+        assert!(verdict([pairs([1, 2], [1, 3]), pairs([3, 4], [2, 4])]).is_ok());
+        let error = verdict([pairs([1, 2], [1, 2]), pairs([1, 2], [1, 2])]).unwrap_err();
+        assert!(
+            error.to_string().ends_with("rank 0 sends 2 elements to rank 1, which expects 1"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn differing_variables_are_quoted_from_the_first_difference() {
+        let vars =
+            |names: &[&str]| shaped(Shape::Vars(names.iter().map(|&name| name.into()).collect()));
+        let error = verdict([vars(&["a", "b"]), vars(&["a"])]).unwrap_err().to_string();
+        assert!(
+            error.ends_with("with b; rank 1 called barrier #7 with no further variable"),
+            "{error}"
+        );
+    }
+}

@@ -1,0 +1,170 @@
+//! Deadlines, and the roll calls that tell who is to blame for missing one.
+//!
+//! Shortly before an operation's deadline its rank asks every other where it is. Drivers answer
+//! whatever their program is doing, so silence means a stopped process or a lost host.
+
+use std::time::{Duration, Instant};
+
+use super::context::{Context, Ticket};
+use super::wire::{Message, Presence};
+use crate::error::{Error, ErrorKind};
+
+/// How long before a deadline the roll call begins, at most.
+const LEAD: Duration = Duration::from_secs(1);
+/// A live rank may take this long to answer, so shorter silence is blamed only as a last resort.
+const FAIR_HEARING: Duration = Duration::from_millis(100);
+
+/// The clock of one operation.
+pub(super) struct Deadline {
+    limit: Duration,
+    entered: Option<Instant>,
+    roll_call: Option<RollCall>,
+}
+
+/// A roll call. Their ids grow, so an answer to one counts for all before it.
+#[derive(Clone, Copy)]
+pub(super) struct RollCall {
+    id: u64,
+    begun: Instant,
+}
+
+impl Deadline {
+    pub(super) fn new(limit: Duration) -> Self {
+        Self { limit, entered: None, roll_call: None }
+    }
+
+    pub(super) fn entered(&self) -> Option<Instant> {
+        self.entered
+    }
+
+    #[inline]
+    pub(super) fn start(&mut self, cx: &mut Context) {
+        self.entered = Some(cx.now());
+        self.set_alarm(cx);
+    }
+
+    pub(super) fn set_limit(&mut self, limit: Duration, cx: &mut Context) {
+        (self.limit, self.roll_call) = (limit, None);
+        self.set_alarm(cx);
+    }
+
+    #[inline]
+    fn set_alarm(&self, cx: &mut Context) {
+        if let Some(time) = self.roll_call_time() {
+            cx.wake_at(time);
+        }
+    }
+
+    #[inline]
+    fn lead(&self) -> Duration {
+        if self.limit >= 2 * LEAD { LEAD } else { self.limit / 2 }
+    }
+
+    /// `None` before entering, and for a limit too long for the clock.
+    #[inline]
+    fn roll_call_time(&self) -> Option<Instant> {
+        self.entered?.checked_add(self.limit - self.lead())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Watchdog {
+    last: Option<RollCall>,
+}
+
+impl Watchdog {
+    /// The error for `ticket`, if its deadline has passed.
+    ///
+    /// `awaits` says whether the operation has seen no sign that a rank has entered it.
+    pub(super) fn check(
+        &mut self,
+        ticket: &mut Ticket,
+        awaits: impl Fn(usize) -> bool,
+        cx: &mut Context,
+    ) -> Option<Error> {
+        let deadline = &mut ticket.deadline;
+        let time = deadline.roll_call_time().filter(|&time| cx.is_due(time))?;
+        let roll_call = *deadline.roll_call.get_or_insert_with(|| self.roll_call_since(time, cx));
+        // If this process was itself held up, the others still get time to answer.
+        let hearing = (deadline.lead() / 2).min(FAIR_HEARING);
+        let end = time.checked_add(deadline.lead())?.max(roll_call.begun + hearing);
+        cx.is_due(end).then(|| diagnose(ticket, roll_call, awaits, cx))
+    }
+
+    fn roll_call_since(&mut self, time: Instant, cx: &mut Context) -> RollCall {
+        self.last.filter(|last| last.begun >= time).unwrap_or_else(|| {
+            let id = self.last.map_or(1, |last| last.id + 1);
+            cx.broadcast(&Message::RollCall { id });
+            *self.last.insert(RollCall { id, begun: cx.now() })
+        })
+    }
+}
+
+/// How strong the case against a rank is. Only those with the strongest are named.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Case {
+    /// It is in an earlier collective, where it may be waiting for the real culprit.
+    HeldUp,
+    /// It has entered, and had little time to answer.
+    Quiet,
+    Absent,
+}
+
+fn diagnose(
+    ticket: &Ticket,
+    roll_call: RollCall,
+    awaits: impl Fn(usize) -> bool,
+    cx: &mut Context,
+) -> Error {
+    let silence = if cx.now() - roll_call.begun >= FAIR_HEARING.mul_f32(0.9) {
+        Case::Absent
+    } else {
+        Case::Quiet
+    };
+    let is_collective = !ticket.call.kind.is_point_to_point();
+    let mut cases = Vec::new();
+    for (rank, peer) in cx.peers.iter().enumerate() {
+        let answer = peer.presence.as_ref().filter(|answer| answer.id >= roll_call.id);
+        let (case, what) = match answer {
+            None if rank == cx.rank && awaits(rank) => {
+                (Case::Absent, "has not made the matching call".into())
+            }
+            None if rank == cx.rank || peer.absence.is_some() => continue,
+            None if awaits(rank) => (Case::Absent, "has not entered it and does not answer".into()),
+            None => (silence, "does not answer".into()),
+            Some(_) if !awaits(rank) => continue,
+            Some(answer) if !is_collective => {
+                (Case::Absent, format!("has not entered the matching call; {}", last_call(answer)))
+            }
+            Some(answer) if answer.turn >= ticket.sequence => continue,
+            Some(answer) if answer.busy => {
+                (Case::HeldUp, format!("is still in collective #{}", answer.turn))
+            }
+            Some(answer) if answer.called >= ticket.sequence => (
+                Case::Absent,
+                "has not entered it: its call waits for earlier work on that rank".into(),
+            ),
+            Some(answer) => (Case::Absent, format!("has not entered it; {}", last_call(answer))),
+        };
+        cases.push((case, rank, format!("{} {what}", peer.name)));
+    }
+    let strongest = cases.iter().map(|&(case, ..)| case).max();
+    let (ranks, reasons): (Vec<_>, Vec<_>) = cases
+        .into_iter()
+        .filter(|&(case, ..)| Some(case) == strongest)
+        .map(|(_, rank, reason)| (rank, reason))
+        .unzip();
+
+    let reasons =
+        if reasons.is_empty() { "every rank is at work on it".into() } else { reasons.join("; ") };
+    let message =
+        format!("{} passed its {:?} deadline: {reasons}", ticket.quote(), ticket.deadline.limit);
+    Error::blaming(ErrorKind::DeadlineExceeded, ranks, message)
+}
+
+fn last_call(answer: &Presence) -> String {
+    answer
+        .last_call
+        .as_ref()
+        .map_or("it has made no call".into(), |call| format!("its last call was {call}"))
+}

@@ -1,0 +1,193 @@
+//! What frames and control messages mean. Any change here needs a new protocol version.
+
+use serde::{Deserialize, Serialize};
+
+use super::election::Ballot;
+use crate::call::{Call, OpKind};
+use crate::element::{ElementType, ReduceOp};
+use crate::error::WireError;
+use crate::transport::Head;
+
+/// What a frame is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// Data of a collective, or of an accepted message. A collective's first is its *greeting*.
+    Piece,
+    /// A part of the note that goes before a greeting.
+    Note,
+    /// A whole message.
+    Eager,
+    /// A message that is sent once it is accepted.
+    Offer,
+    /// Stands in for a message that was not sent. The body says why.
+    Refusal,
+    /// The sender takes an offer back.
+    Retract,
+    Accept,
+    /// The receive that matched an offer was refused. The body says why.
+    Decline,
+    /// All pieces of a message have been read.
+    Received,
+    /// The sequence field holds bytes of eager messages that no longer take up memory.
+    Credit,
+}
+
+impl Purpose {
+    const ALL: [Self; 10] = [
+        Self::Piece,
+        Self::Note,
+        Self::Eager,
+        Self::Offer,
+        Self::Refusal,
+        Self::Retract,
+        Self::Accept,
+        Self::Decline,
+        Self::Received,
+        Self::Credit,
+    ];
+}
+
+/// A frame's head: the sender's sequence number; its count; and, from the low byte up, purpose,
+/// kind, element type, operator and 32 bits of root or tag. Absent values are all ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Header(pub(super) Head);
+
+impl Header {
+    #[inline]
+    pub(super) fn new(purpose: Purpose, sequence: u64, call: &Call) -> Self {
+        let element = call.element.map_or(u8::MAX, |element| element as u8);
+        let op = call.op.map_or(u8::MAX, |op| op as u8);
+        let word = match call.kind.is_point_to_point() {
+            true => call.tag,
+            false => call.rank.and_then(|root| root.try_into().ok()).unwrap_or(u32::MAX),
+        };
+        let bytes = u32::from_le_bytes([purpose as u8, call.kind as u8, element, op]);
+        Self([
+            sequence,
+            call.count.map_or(u64::MAX, |count| count as u64),
+            u64::from(word) << 32 | u64::from(bytes),
+        ])
+    }
+
+    /// A head that says nothing about a call.
+    pub(super) fn bare(purpose: Purpose, sequence: u64) -> Self {
+        Self([sequence, 0, purpose as u64])
+    }
+
+    pub(super) fn sequence(self) -> u64 {
+        self.0[0]
+    }
+
+    pub(super) fn purpose(self) -> Option<Purpose> {
+        Purpose::ALL.get(usize::from(self.0[2] as u8)).copied()
+    }
+
+    pub(super) fn tag(self) -> u32 {
+        (self.0[2] >> 32) as u32
+    }
+
+    /// The sender's call. That of a send lacks its peer.
+    pub(super) fn call(self) -> Option<Call> {
+        let [_, kind, element, op] = (self.0[2] as u32).to_le_bytes().map(usize::from);
+        let (kind, word) = (*OpKind::ALL.get(kind)?, self.tag());
+        let (rank, tag) = match kind.is_point_to_point() {
+            true => (None, word),
+            false => ((word != u32::MAX).then_some(word as usize), 0),
+        };
+        let count = (self.0[1] != u64::MAX).then_some(self.0[1] as usize);
+        Some(Call {
+            kind,
+            element: ElementType::ALL.get(element).copied(),
+            op: ReduceOp::ALL.get(op).copied(),
+            count,
+            rank,
+            tag,
+        })
+    }
+}
+
+/// What ranks say on their control sockets.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    /// Always first. From here on, the socket ends without a `Goodbye` only if the process does.
+    Ready,
+    /// The group has failed. Every rank passes this on, so it precedes every rank's `Goodbye`.
+    Abort(WireError),
+    /// Always last.
+    Goodbye {
+        how: Leaving,
+        /// The last collective that the rank entered or skipped.
+        turn: u64,
+        /// Set if its last operation failed because another rank had left.
+        blame: Option<WireError>,
+    },
+    /// Asks a rank that has not entered this collective to promise that it never will.
+    Withdraw {
+        sequence: u64,
+    },
+    /// Some rank has so promised, because rank `by` cancelled. Every rank passes this on.
+    Withdrawn {
+        sequence: u64,
+        by: usize,
+    },
+    RollCall {
+        id: u64,
+    },
+    Present(Presence),
+    Recovery(Ballot),
+}
+
+/// Why a rank says goodbye.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Leaving {
+    Closed,
+    Dropped,
+    Panicked,
+    /// It carries on in the group that recovery made.
+    Recovered,
+}
+
+/// The answer to a roll call.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Presence {
+    pub(super) id: u64,
+    /// The last collective that the rank entered or skipped.
+    pub(super) turn: u64,
+    /// Whether it is still in that one.
+    pub(super) busy: bool,
+    /// The last collective that it called.
+    pub(super) called: u64,
+    /// Its last call of any kind, such as `broadcast #41`.
+    pub(super) last_call: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headers_carry_whole_calls() {
+        let reduce = Call {
+            element: Some(ElementType::Bf16),
+            op: Some(ReduceOp::Avg),
+            count: Some(5 << 32),
+            rank: Some(1023),
+            ..Call::new(OpKind::Reduce)
+        };
+        let send = Call {
+            element: Some(ElementType::I8),
+            count: Some(0),
+            tag: u32::MAX,
+            ..Call::new(OpKind::Send)
+        };
+        for call in [Call::new(OpKind::Barrier), reduce, send] {
+            for purpose in Purpose::ALL {
+                let header = Header::new(purpose, u64::MAX, &call);
+                assert_eq!(
+                    (header.purpose(), header.sequence(), header.call()),
+                    (Some(purpose), u64::MAX, Some(call))
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The thread behind a host stream.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime;
+use crate::sched::{Executor, Milestone, Node, Reached, Task};
+
+/// Runs closures one at a time. Its thread ends once this is dropped and the queue is empty.
+pub(crate) struct Worker(Arc<Queue>);
+
+#[derive(Default)]
+struct Queue {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// By sequence number. Each depends on the one before, so only the first can be ready.
+    jobs: BTreeMap<u64, Job>,
+    /// The job that was started last, and when.
+    started: Option<(Arc<Node>, Instant)>,
+    closed: bool,
+}
+
+struct Job {
+    task: Task,
+    body: Box<dyn FnOnce() -> Result<()> + Send>,
+    deadline: Option<Duration>,
+}
+
+impl Worker {
+    pub(crate) fn spawn() -> Result<Self> {
+        let queue = Arc::new(Queue::default());
+        let worker = Self(queue.clone());
+        std::thread::Builder::new()
+            .name("ccl-stream".into())
+            // As much as a main thread gets: users' model code runs here.
+            .stack_size(8 << 20)
+            .spawn(move || std::iter::from_fn(|| queue.next()).for_each(Job::run))
+            .map_err(|cause| Error::os("start a stream's thread", cause))?;
+        Ok(worker)
+    }
+
+    pub(crate) fn executor(&self) -> Arc<dyn Executor> {
+        self.0.clone()
+    }
+
+    /// Calls `body` when `task` is ready, and retires the task only after it has returned.
+    pub(crate) fn submit(&self, task: Task, body: impl FnOnce() -> Result<()> + Send + 'static) {
+        let job = Job { task, body: Box::new(body), deadline: None };
+        self.0.change(|state| state.jobs.insert(job.task.node().sequence, job));
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.0.change(|state| state.closed = true);
+    }
+}
+
+impl Queue {
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let value = change(&mut self.state.lock());
+        self.changed.notify_one();
+        value
+    }
+
+    fn next(&self) -> Option<Job> {
+        let mut state = self.state.lock();
+        loop {
+            let closed = state.closed;
+            match state.jobs.first_entry() {
+                Some(first) if first.get().task.is_ready() => {
+                    let job = first.remove();
+                    state.started = Some((job.task.node().clone(), Instant::now()));
+                    return Some(job);
+                }
+                None if closed => {
+                    // The node points back at this queue.
+                    state.started = None;
+                    return None;
+                }
+                _ => self.changed.wait(&mut state),
+            }
+        }
+    }
+}
+
+impl Job {
+    fn run(self) {
+        let Self { task, body, deadline } = self;
+        if let Err(cause) = task.check_inputs() {
+            // What the closure captured may panic when dropped.
+            let _ = catch_unwind(AssertUnwindSafe(|| drop(body)));
+            return task.withdraw(cause);
+        }
+        if let Some(limit) = deadline {
+            watch(task.node().clone(), Instant::now(), limit);
+        }
+        task.finish(
+            catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(describe(&*panic))),
+        );
+    }
+}
+
+impl Executor for Queue {
+    fn ready(&self, _node: &Node, _by_sibling: bool) {
+        self.change(|_| ());
+    }
+
+    fn cancel(&self, node: &Node) {
+        if let Some(job) = self.change(|state| state.jobs.remove(&node.sequence)) {
+            let message = format!("{} #{} was cancelled before it began", node.kind, node.sequence);
+            job.task.withdraw(Error::new(ErrorKind::Cancelled, message));
+        }
+    }
+
+    fn set_deadline(&self, node: &Node, limit: Duration) {
+        let mut state = self.state.lock();
+        if let Some(job) = state.jobs.get_mut(&node.sequence) {
+            job.deadline = Some(limit);
+        } else if let Some((started, at)) = state.started.clone()
+            && started.sequence == node.sequence
+        {
+            drop(state);
+            watch(started, at, limit);
+        }
+    }
+}
+
+/// Reports an error for `node` if it is still running `limit` after `start`.
+fn watch(node: Arc<Node>, start: Instant, limit: Duration) {
+    drop(runtime::detach(async move {
+        let reported = Reached::new(node.clone(), Milestone::Reported);
+        if tokio::time::timeout(limit.saturating_sub(start.elapsed()), reported).await.is_err() {
+            let message = format!("{} #{} passed its {limit:?} deadline", node.kind, node.sequence);
+            node.report(Err(Error::new(ErrorKind::DeadlineExceeded, message)));
+        }
+        Ok(())
+    }));
+}
+
+fn describe(panic: &(dyn Any + Send)) -> Error {
+    let text = panic
+        .downcast_ref::<&str>()
+        .copied()
+        .or(panic.downcast_ref::<String>().map(|text| &**text));
+    let message = format!("a launched closure panicked: {}", text.unwrap_or("(no message)"));
+    Error::new(ErrorKind::LaunchFailed, message)
+}

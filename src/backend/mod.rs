@@ -1,0 +1,3 @@
+//! What runs the work on each kind of device.
+
+pub(crate) mod host;

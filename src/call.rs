@@ -1,0 +1,185 @@
+//! Descriptions of operations: what ranks compare, and what errors quote.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::element::{ElementType, ReduceOp};
+
+macro_rules! kinds {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// What a [`Work`](crate::Work) does. It displays as the name of the method.
+        ///
+        /// All forms of one collective (in place, out of place, uneven) are of one kind.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum OpKind {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl OpKind {
+            /// Every kind. Its position here is its number on the wire, so new ones go last.
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+
+        impl fmt::Display for OpKind {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $name,)*
+                })
+            }
+        }
+    };
+}
+
+kinds! {
+    /// [`Group::barrier`](crate::Group::barrier)
+    Barrier = "barrier",
+    /// [`Group::all_reduce`](crate::Group::all_reduce)
+    AllReduce = "all_reduce",
+    /// [`Group::broadcast`](crate::Group::broadcast)
+    Broadcast = "broadcast",
+    /// [`Group::reduce`](crate::Group::reduce)
+    Reduce = "reduce",
+    /// [`Group::all_gather`](crate::Group::all_gather)
+    AllGather = "all_gather",
+    /// [`Group::reduce_scatter`](crate::Group::reduce_scatter)
+    ReduceScatter = "reduce_scatter",
+    /// [`Group::all_to_all`](crate::Group::all_to_all)
+    AllToAll = "all_to_all",
+    /// [`Group::gather`](crate::Group::gather)
+    Gather = "gather",
+    /// [`Group::scatter`](crate::Group::scatter)
+    Scatter = "scatter",
+    /// [`Group::sync_vars`](crate::Group::sync_vars)
+    SyncVars = "sync_vars",
+    /// [`Group::split`](crate::Group::split)
+    Split = "split",
+    /// [`Group::duplicate`](crate::Group::duplicate)
+    Duplicate = "duplicate",
+    /// [`Group::send`](crate::Group::send)
+    Send = "send",
+    /// [`Group::recv`](crate::Group::recv)
+    Recv = "recv",
+    /// [`Group::batch`](crate::Group::batch)
+    Batch = "batch",
+    /// [`Stream::launch`](crate::Stream::launch)
+    Launch = "launch",
+    /// [`Stream::copy`](crate::Stream::copy)
+    Copy = "copy",
+    /// [`Stream::fill`](crate::Stream::fill)
+    Fill = "fill",
+}
+
+impl OpKind {
+    /// Whether this involves one peer, and so takes no turn among the collectives.
+    pub(crate) fn is_point_to_point(self) -> bool {
+        matches!(self, Self::Send | Self::Recv)
+    }
+}
+
+/// The fixed-size part of a call to a group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Call {
+    pub(crate) kind: OpKind,
+    pub(crate) element: Option<ElementType>,
+    pub(crate) op: Option<ReduceOp>,
+    /// Elements, if every rank must give the same number.
+    pub(crate) count: Option<usize>,
+    /// The root of a collective, or the peer of a send or receive.
+    pub(crate) rank: Option<usize>,
+    /// The tag of a send or receive.
+    pub(crate) tag: u32,
+}
+
+impl Call {
+    pub(crate) fn new(kind: OpKind) -> Self {
+        Self { kind, element: None, op: None, count: None, rank: None, tag: 0 }
+    }
+
+    /// Displays as `all_reduce #42 (1024 x f32, Sum)`.
+    pub(crate) fn quote<'a>(&'a self, sequence: u64, label: Option<&'a str>) -> Quote<'a> {
+        Quote { call: self, sequence, label }
+    }
+}
+
+/// See [`Call::quote`].
+pub(crate) struct Quote<'a> {
+    call: &'a Call,
+    sequence: u64,
+    label: Option<&'a str>,
+}
+
+impl fmt::Display for Quote<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Call { kind, element, op, count, rank, tag } = *self.call;
+        let data = element.map(|element| match count {
+            Some(count) => format!("{count} x {element}"),
+            None => element.to_string(),
+        });
+        let rank = rank.map(|rank| match kind {
+            OpKind::Send => format!("to rank {rank}, tag {tag}"),
+            OpKind::Recv => format!("from rank {rank}, tag {tag}"),
+            _ => format!("root {rank}"),
+        });
+        let op = op.map(|op| format!("{op:?}"));
+        let label = self.label.map(|label| format!("label {label:?}"));
+        let arguments = Vec::from_iter([data, op, rank, label].into_iter().flatten());
+
+        write!(f, "{kind} #{}", self.sequence)?;
+        if !arguments.is_empty() {
+            write!(f, " ({})", arguments.join(", "))?;
+        }
+        Ok(())
+    }
+}
+
+/// The part of a collective call whose size varies. Most calls have none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Note {
+    pub(crate) label: Option<String>,
+    /// Why this rank refused the call.
+    pub(crate) refusal: Option<String>,
+    pub(crate) shape: Shape,
+}
+
+impl Note {
+    /// The longest label, in bytes.
+    pub(crate) const MAX_LABEL: usize = 4 << 10;
+    /// The longest encoded note, in bytes.
+    pub(crate) const MAX_BYTES: usize = 32 << 20;
+}
+
+/// Lengths that a single count cannot describe.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Shape {
+    #[default]
+    Even,
+    /// What each rank contributes. The same on every rank.
+    Counts(Vec<usize>),
+    /// What this rank sends to each rank, and expects from each.
+    Pairs { send: Vec<usize>, recv: Vec<usize> },
+    /// One description for each variable, ordered by name. The same on every rank.
+    Vars(Vec<String>),
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quotes_name_every_argument() {
+        let barrier = Call::new(OpKind::Barrier);
+        assert_eq!(barrier.quote(1, None).to_string(), "barrier #1");
+
+        let data =
+            Call { element: Some(ElementType::F32), count: Some(8), rank: Some(2), ..barrier };
+        let reduce = Call { kind: OpKind::Reduce, op: Some(ReduceOp::Sum), ..data };
+        assert_eq!(
+            reduce.quote(42, Some("a\nb")).to_string(),
+            r#"reduce #42 (8 x f32, Sum, root 2, label "a\nb")"#
+        );
+        let recv = Call { kind: OpKind::Recv, tag: 7, ..data };
+        assert_eq!(recv.quote(3, None).to_string(), "recv #3 (8 x f32, from rank 2, tag 7)");
+    }
+}

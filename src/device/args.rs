@@ -1,0 +1,165 @@
+//! How the arguments of a launch become the closure's slices.
+
+use std::marker::PhantomData;
+
+use super::{Buffer, Slice, SliceMut};
+use crate::element::Element;
+use crate::memory::Region;
+use crate::sched::{Accesses, Mode};
+
+/// What [`Stream::launch`](crate::Stream::launch) can pass to its closure. This trait is sealed.
+///
+/// | Argument | The closure gets |
+/// |---|---|
+/// | `()` | `()` |
+/// | `&Buffer<T>`, [`Slice<T>`] | `&[T]` |
+/// | `&mut Buffer<T>`, [`SliceMut<T>`] | `&mut [T]` |
+/// | a tuple of up to 12 of these, or a `Vec` | a tuple or a `Vec` in the same shape |
+pub trait LaunchArgs: Capture {}
+
+impl<A: Capture> LaunchArgs for A {}
+
+/// What the closure gets for the arguments `A`.
+pub(super) type Views<'a, A> = <<A as Capture>::Captured as Captured>::View<'a>;
+
+/// Arguments, while they are borrowed.
+pub trait Capture {
+    type Captured: Captured;
+
+    /// Adds an access for each range, and remembers where the ranges are.
+    fn capture(self, accesses: &mut Accesses) -> Self::Captured;
+}
+
+/// Arguments, while they wait in a queue.
+pub trait Captured: Send + 'static {
+    type View<'a>;
+
+    /// # Safety
+    ///
+    /// For all of `'a`, the task that holds the captured accesses is ready and has not retired.
+    unsafe fn view<'a>(self) -> Self::View<'a>;
+}
+
+#[derive(Debug)]
+pub struct Shared<T>(Region, PhantomData<T>);
+
+#[derive(Debug)]
+pub struct Exclusive<T>(Region, PhantomData<T>);
+
+impl<T: Element> Capture for Slice<'_, T> {
+    type Captured = Shared<T>;
+
+    fn capture(self, accesses: &mut Accesses) -> Shared<T> {
+        let access = self.0.access(Mode::Read);
+        let region = access.region();
+        accesses.push(access);
+        Shared(region, PhantomData)
+    }
+}
+
+impl<T: Element> Capture for SliceMut<'_, T> {
+    type Captured = Exclusive<T>;
+
+    fn capture(self, accesses: &mut Accesses) -> Exclusive<T> {
+        let access = self.0.access(Mode::ReadWrite);
+        let region = access.region();
+        accesses.push(access);
+        Exclusive(region, PhantomData)
+    }
+}
+
+impl<T: Element> Captured for Shared<T> {
+    type View<'a> = &'a [T];
+
+    unsafe fn view<'a>(self) -> &'a [T] {
+        // SAFETY: the running task reads this range of a `Buffer<T>`, so nothing writes to it.
+        unsafe { self.0.as_slice() }
+    }
+}
+
+impl<T: Element> Captured for Exclusive<T> {
+    type View<'a> = &'a mut [T];
+
+    unsafe fn view<'a>(self) -> &'a mut [T] {
+        // SAFETY: the running task writes this range of a `Buffer<T>`, so no other task touches
+        // it. Nor does another argument, because this one came from an exclusive borrow.
+        unsafe { self.0.as_mut_slice() }
+    }
+}
+
+impl<T: Element> Capture for &Buffer<T> {
+    type Captured = Shared<T>;
+
+    fn capture(self, accesses: &mut Accesses) -> Shared<T> {
+        Slice::from(self).capture(accesses)
+    }
+}
+
+impl<T: Element> Capture for &mut Buffer<T> {
+    type Captured = Exclusive<T>;
+
+    fn capture(self, accesses: &mut Accesses) -> Exclusive<T> {
+        SliceMut::from(self).capture(accesses)
+    }
+}
+
+impl<A: Capture> Capture for Vec<A> {
+    type Captured = Vec<A::Captured>;
+
+    fn capture(self, accesses: &mut Accesses) -> Self::Captured {
+        self.into_iter().map(|arg| arg.capture(accesses)).collect()
+    }
+}
+
+impl<C: Captured> Captured for Vec<C> {
+    type View<'a> = Vec<C::View<'a>>;
+
+    unsafe fn view<'a>(self) -> Self::View<'a> {
+        // SAFETY: the caller's promise covers every part.
+        self.into_iter().map(|part| unsafe { part.view() }).collect()
+    }
+}
+
+impl Capture for () {
+    type Captured = ();
+
+    fn capture(self, _accesses: &mut Accesses) {}
+}
+
+impl Captured for () {
+    type View<'a> = ();
+
+    unsafe fn view<'a>(self) -> Self::View<'a> {}
+}
+
+macro_rules! tuples {
+    () => {};
+    ($first:ident $($rest:ident)*) => {
+        tuples!(@one $first $($rest)*);
+        tuples!($($rest)*);
+    };
+    (@one $($part:ident)+) => {
+        #[allow(non_snake_case)]
+        impl<$($part: Capture),+> Capture for ($($part,)+) {
+            type Captured = ($($part::Captured,)+);
+
+            fn capture(self, accesses: &mut Accesses) -> Self::Captured {
+                let ($($part,)+) = self;
+                ($($part.capture(accesses),)+)
+            }
+        }
+
+        #[allow(non_snake_case)]
+        impl<$($part: Captured),+> Captured for ($($part,)+) {
+            type View<'a> = ($($part::View<'a>,)+);
+
+            unsafe fn view<'a>(self) -> Self::View<'a> {
+                let ($($part,)+) = self;
+                // SAFETY: the caller's promise covers every part.
+                unsafe { ($($part.view(),)+) }
+            }
+        }
+    };
+}
+
+tuples!(A B C D E F G H I J K L);

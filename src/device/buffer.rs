@@ -1,0 +1,195 @@
+//! Typed memory that orders the work on it.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use super::{Device, Slice, SliceMut};
+use crate::element::Element;
+use crate::error::Result;
+use crate::memory::{self, Region};
+use crate::runtime::block_on;
+use crate::sched::{Contents, Mode, Storage};
+
+/// An array on a device, which remembers the ranges that queued work reads and writes.
+///
+/// A new operation waits for the earlier ones that it conflicts with, and for no others. A borrow
+/// lasts only for the call: the operation keeps the memory alive, so a buffer can be dropped at
+/// any time.
+///
+/// ```
+/// # use async_ccl::{Buffer, Device};
+/// let (a, b) = (Device::host().stream()?, Device::host().stream()?);
+/// let mut data = Buffer::from(vec![0u32; 4]);
+/// a.fill(data.slice_mut(..2), 1);
+/// b.fill(data.slice_mut(2..), 2); // runs beside the first
+/// a.launch(&mut data, |data| data.reverse()); // waits for both
+/// assert_eq!(data.blocking_into_vec()?, [2, 2, 1, 1]);
+/// # async_ccl::Result::Ok(())
+/// ```
+///
+/// # Failure
+///
+/// An operation that fails marks the ranges it writes. Whatever reads them fails with the same
+/// cause, until they are overwritten (by a `fill`, `copy` or `recv`, or an out-of-place result) or
+/// [`clear_failure`](Self::clear_failure) is called.
+///
+/// # Cancel safety
+///
+/// The methods that borrow the buffer only wait, and dropping their futures changes nothing.
+pub struct Buffer<T> {
+    pub(super) storage: Arc<Storage>,
+    pub(super) device: Device,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> Buffer<T> {
+    fn new(storage: Arc<Storage>) -> Self {
+        Self { storage, device: Device::host(), element: PhantomData }
+    }
+
+    /// Allocates zeros and lets `init` write to them.
+    pub(super) fn allocate(len: usize, init: impl FnOnce(&mut [T])) -> Result<Self> {
+        let (region, owner) = memory::zeros::<T>(len)?;
+        // SAFETY: the memory is new, aligned for `T` and kept alive by `owner`.
+        init(unsafe { region.as_mut_slice() });
+        Ok(Self::new(Storage::new(region, Some(owner))))
+    }
+
+    /// Treats `data` as a buffer during `use_it`, then blocks until the work on it has retired.
+    pub(crate) fn scoped<R>(data: &mut [T], use_it: impl FnOnce(SliceMut<'_, T>) -> R) -> R {
+        /// Holds the borrow until nothing touches the memory, even if `use_it` panics.
+        struct Scope<T: Element>(Buffer<T>);
+
+        impl<T: Element> Drop for Scope<T> {
+            fn drop(&mut self) {
+                block_on(self.0.storage.quiesce(Mode::Write));
+            }
+        }
+
+        use_it(Scope(Self::new(Storage::new(Region::of_mut(data), None))).0.slice_mut(..))
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.storage.region().len() / size_of::<T>()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// A range for an operation to read.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Slice<'_, T> {
+        Slice::from(self).slice(range)
+    }
+
+    /// A range for an operation to write.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds.
+    #[track_caller]
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> SliceMut<'_, T> {
+        SliceMut::from(self).slice_mut(range)
+    }
+
+    /// Waits for the queued work that writes to the buffer, then shows its contents.
+    pub async fn read(&self) -> Result<&[T]> {
+        let region = self.settled(Mode::Read).await?;
+        // SAFETY: every writer has retired, and queuing another needs `&mut self`.
+        Ok(unsafe { region.as_slice() })
+    }
+
+    /// Waits for all queued work on the buffer, then lends its contents.
+    pub async fn write(&mut self) -> Result<&mut [T]> {
+        let region = self.settled(Mode::Write).await?;
+        // SAFETY: every access has retired, and queuing another needs `self`.
+        Ok(unsafe { region.as_mut_slice() })
+    }
+
+    /// Waits for the queued work that writes to the buffer, then copies its contents.
+    pub async fn to_vec(&self) -> Result<Vec<T>> {
+        Ok(self.read().await?.to_vec())
+    }
+
+    /// Waits for all queued work on the buffer, then gives up its contents. An adopted `Vec` comes
+    /// back without a copy.
+    ///
+    /// # Errors
+    ///
+    /// The cause of a failure mark. To keep the contents in that case, call
+    /// [`clear_failure`](Self::clear_failure) first.
+    pub async fn into_vec(mut self) -> Result<Vec<T>> {
+        self.write().await?;
+        match self.storage.take_owner().map(|owner| owner.downcast::<Vec<T>>()) {
+            Some(Ok(adopted)) => Ok(*adopted),
+            _owner => self.to_vec().await,
+        }
+    }
+
+    /// Waits for all queued work on the buffer, removes its failure marks, and says whether the
+    /// marked ranges still hold what they held before.
+    pub async fn clear_failure(&mut self) -> Result<Contents> {
+        self.storage.quiesce(Mode::Write).await;
+        Ok(self.storage.clear_marks())
+    }
+
+    /// The blocking form of [`read`](Self::read).
+    pub fn blocking_read(&self) -> Result<&[T]> {
+        block_on(self.read())
+    }
+
+    /// The blocking form of [`write`](Self::write).
+    pub fn blocking_write(&mut self) -> Result<&mut [T]> {
+        block_on(self.write())
+    }
+
+    /// The blocking form of [`to_vec`](Self::to_vec).
+    pub fn blocking_to_vec(&self) -> Result<Vec<T>> {
+        block_on(self.to_vec())
+    }
+
+    /// The blocking form of [`into_vec`](Self::into_vec).
+    pub fn blocking_into_vec(self) -> Result<Vec<T>> {
+        block_on(self.into_vec())
+    }
+
+    /// The blocking form of [`clear_failure`](Self::clear_failure).
+    pub fn blocking_clear_failure(&mut self) -> Result<Contents> {
+        block_on(self.clear_failure())
+    }
+
+    async fn settled(&self, mode: Mode) -> Result<Region> {
+        self.storage.quiesce(mode).await;
+        let region = self.storage.region();
+        self.storage.check(0..region.len())?;
+        Ok(region)
+    }
+}
+
+/// Adopts the vector as a host buffer, without a copy.
+impl<T: Element> From<Vec<T>> for Buffer<T> {
+    fn from(data: Vec<T>) -> Self {
+        let (region, owner) = memory::adopt(data);
+        Self::new(Storage::new(region, Some(owner)))
+    }
+}
+
+impl<T: Element> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} x {} on {})", self.len(), T::TYPE, self.device)
+    }
+}

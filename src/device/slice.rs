@@ -1,0 +1,207 @@
+//! Borrowed ranges of buffers.
+//!
+//! These follow the borrowing rules of `&[T]` and `&mut [T]`, so two arguments of one call, or of
+//! two concurrent calls, never overlap unless both are only read.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use super::{Buffer, Device};
+use crate::element::{Element, ElementType};
+use crate::sched::{Access, Mode, Storage};
+
+/// A range of a buffer, with its element type as a value.
+#[derive(Clone, Copy)]
+pub(crate) struct RawSlice<'a> {
+    storage: &'a Arc<Storage>,
+    device: &'a Device,
+    pub(crate) element: ElementType,
+    /// In elements, like `len`.
+    start: usize,
+    pub(crate) len: usize,
+}
+
+impl RawSlice<'_> {
+    #[track_caller]
+    pub(crate) fn slice(self, range: impl RangeBounds<usize>) -> Self {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => start.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        assert!(
+            start <= end && end <= self.len,
+            "range {start}..{end} is out of bounds for {} elements",
+            self.len
+        );
+        Self { start: self.start + start, len: end - start, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn access(self, mode: Mode) -> Access {
+        Access::new(self.storage, self.bytes(), mode)
+    }
+
+    fn bytes(self) -> Range<usize> {
+        let size = self.element.size();
+        self.start * size..(self.start + self.len) * size
+    }
+}
+
+impl fmt::Debug for RawSlice<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} x {} at {} on {}", self.len, self.element, self.start, self.device)
+    }
+}
+
+/// A range of a [`Buffer`] for an operation to read. A reference to a buffer converts to one.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice<'a, T>(pub(crate) RawSlice<'a>, PhantomData<&'a [T]>);
+
+/// A range of a [`Buffer`] for an operation to write. `&mut Buffer` converts to one.
+///
+/// ```
+/// # use async_ccl::{Buffer, Device};
+/// let mut data = Buffer::from(vec![1, 2, 0, 0]);
+/// let (front, back) = data.slice_mut(..).split_at_mut(2);
+/// Device::host().stream()?.copy(front.as_slice(), back);
+/// assert_eq!(data.blocking_read()?, [1, 2, 1, 2]);
+/// # async_ccl::Result::Ok(())
+/// ```
+#[derive(Debug)]
+pub struct SliceMut<'a, T>(pub(crate) RawSlice<'a>, PhantomData<&'a mut [T]>);
+
+/// A [`SliceMut`] of any element type, for lists that mix types.
+#[derive(Debug)]
+pub struct AnySliceMut<'a>(pub(crate) RawSlice<'a>);
+
+impl<'a, T: Element> Slice<'a, T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// A part of this range.
+    ///
+    /// # Panics
+    ///
+    /// If `range` is out of bounds.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Slice<'a, T> {
+        Slice(self.0.slice(range), PhantomData)
+    }
+
+    /// The parts before and from `mid`.
+    ///
+    /// # Panics
+    ///
+    /// If `mid` is greater than the length.
+    #[track_caller]
+    pub fn split_at(&self, mid: usize) -> (Slice<'a, T>, Slice<'a, T>) {
+        (self.slice(..mid), self.slice(mid..))
+    }
+}
+
+impl<'a, T: Element> SliceMut<'a, T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The same range, for reading.
+    pub fn as_slice(&self) -> Slice<'_, T> {
+        Slice(self.0, PhantomData)
+    }
+
+    /// The same range for a shorter time, so that this one can be used again.
+    pub fn reborrow(&mut self) -> SliceMut<'_, T> {
+        SliceMut(self.0, PhantomData)
+    }
+
+    /// A part of this range, for reading.
+    ///
+    /// # Panics
+    ///
+    /// If `range` is out of bounds.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Slice<'_, T> {
+        self.as_slice().slice(range)
+    }
+
+    /// A part of this range. [`reborrow`](Self::reborrow) first to keep the whole.
+    ///
+    /// # Panics
+    ///
+    /// If `range` is out of bounds.
+    #[track_caller]
+    pub fn slice_mut(self, range: impl RangeBounds<usize>) -> SliceMut<'a, T> {
+        SliceMut(self.0.slice(range), PhantomData)
+    }
+
+    /// The parts before and from `mid`, which can both be in one call.
+    ///
+    /// # Panics
+    ///
+    /// If `mid` is greater than the length.
+    #[track_caller]
+    pub fn split_at_mut(self, mid: usize) -> (SliceMut<'a, T>, SliceMut<'a, T>) {
+        (SliceMut(self.0.slice(..mid), PhantomData), SliceMut(self.0.slice(mid..), PhantomData))
+    }
+}
+
+impl<'a, T: Element> From<&'a Buffer<T>> for Slice<'a, T> {
+    fn from(buffer: &'a Buffer<T>) -> Self {
+        let Buffer { storage, device, .. } = buffer;
+        Slice(
+            RawSlice { storage, device, element: T::TYPE, start: 0, len: buffer.len() },
+            PhantomData,
+        )
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Buffer<T>> for Slice<'a, T> {
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        Self::from(&*buffer)
+    }
+}
+
+impl<'a, T: Element> From<SliceMut<'a, T>> for Slice<'a, T> {
+    fn from(slice: SliceMut<'a, T>) -> Self {
+        Slice(slice.0, PhantomData)
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Buffer<T>> for SliceMut<'a, T> {
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        SliceMut(Slice::from(buffer).0, PhantomData)
+    }
+}
+
+impl<'a, T: Element> From<SliceMut<'a, T>> for AnySliceMut<'a> {
+    fn from(slice: SliceMut<'a, T>) -> Self {
+        AnySliceMut(slice.0)
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Buffer<T>> for AnySliceMut<'a> {
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        SliceMut::from(buffer).into()
+    }
+}

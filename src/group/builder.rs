@@ -1,0 +1,210 @@
+//! Settings, and the ways to form a group.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+
+use super::Group;
+use super::membership::{Membership, Roster};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::rendezvous::{Deadline, Invitation, MAX_RANKS, Store, UniqueId};
+use crate::runtime;
+use crate::transport::{Card, Listener, Transport};
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
+const DEFAULT_RECOVERY_WAIT: Duration = Duration::from_secs(5);
+/// The least time given to connect ranks that are all known to be there.
+const MIN_CONNECT_TIME: Duration = Duration::from_secs(30);
+const TRANSPORT_VARIABLE: &str = "ASYNC_CCL_TRANSPORT";
+
+/// Configures a [`Group`] and says how its ranks find each other.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use async_ccl::{Device, Group, UniqueId};
+/// // One process makes the id and hands it to the others, as text if need be.
+/// let id = UniqueId::new()?;
+/// let ranks = [0, 1].map(|rank| {
+///     let builder = Group::builder().deadline(Duration::from_secs(60)).unique_id(id.clone(), rank, 2);
+///     std::thread::spawn(move || builder.blocking_join(&Device::host()))
+/// });
+/// for rank in ranks {
+///     assert_eq!(rank.join().unwrap()?.size(), 2);
+/// }
+/// # async_ccl::Result::Ok(())
+/// ```
+///
+/// A group has at most 1,024 ranks. Groups made by [`split`](Group::split),
+/// [`duplicate`](Group::duplicate) and [`recover`](Group::recover) inherit the settings.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct GroupBuilder {
+    deadline: Option<Duration>,
+    join_deadline: Option<Duration>,
+    recovery_wait: Option<Duration>,
+    transport: Option<Transport>,
+    invitation: Option<Invitation>,
+}
+
+/// What a group passes on to those made from it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
+    pub(super) deadline: Duration,
+    pub(super) recovery_wait: Duration,
+    transport: Transport,
+    /// Where to listen. `None` in a group of one, which needs no network.
+    ip: Option<IpAddr>,
+}
+
+impl Settings {
+    pub(super) fn listen(&self) -> Result<Listener> {
+        Listener::bind(self.ip, self.transport)
+    }
+
+    pub(super) fn connect_deadline(&self) -> Deadline {
+        Deadline::after(self.deadline.max(MIN_CONNECT_TIME))
+    }
+}
+
+impl GroupBuilder {
+    /// How long an operation may take, counted from when it is ready to run on this rank, before
+    /// it fails the group. It also bounds start-up. The default is 10 minutes.
+    pub fn deadline(self, limit: Duration) -> Self {
+        Self { deadline: Some(limit), ..self }
+    }
+
+    /// How long all of start-up may take, if not the [`deadline`](Self::deadline).
+    pub fn join_deadline(self, limit: Duration) -> Self {
+        Self { join_deadline: Some(limit), ..self }
+    }
+
+    /// How long [`Group::recover`] waits for a rank that has neither called it nor exited. The
+    /// default is 5 s, or the [`deadline`](Self::deadline) if that is shorter.
+    pub fn recovery_wait(self, wait: Duration) -> Self {
+        Self { recovery_wait: Some(wait), ..self }
+    }
+
+    /// How this rank exchanges data. The default is what `ASYNC_CCL_TRANSPORT` says, or else
+    /// [`Transport::Auto`].
+    pub fn transport(self, transport: Transport) -> Self {
+        Self { transport: Some(transport), ..self }
+    }
+
+    /// Joins as `rank` of the `size` ranks that hold `id`, whatever the environment says.
+    pub fn unique_id(self, id: UniqueId, rank: usize, size: usize) -> Self {
+        Self { invitation: Some(Invitation::with_id(id, rank, size)), ..self }
+    }
+
+    /// Joins as `rank` of the `size` ranks that share `store`, whatever the environment says.
+    pub fn store(self, store: impl Store, rank: usize, size: usize) -> Self {
+        Self { invitation: Some(Invitation::with_store(Arc::new(store), rank, size)), ..self }
+    }
+
+    /// Waits for all ranks and connects to them.
+    ///
+    /// Unless a [`unique_id`](Self::unique_id) or a [`store`](Self::store) was given, the variables
+    /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe the job. With none of them
+    /// set, the group has this one rank.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) names a missing or bad variable, and
+    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) says who had joined.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future gives up joining.
+    pub async fn join(self, device: &Device) -> Result<Group> {
+        let mut settings = self.settings()?;
+        let deadline = Deadline::after(self.join_deadline.unwrap_or(settings.deadline));
+        let invitation =
+            self.invitation.map_or_else(Invitation::from_env, |given| Ok(Some(given)))?;
+        let device = device.clone();
+        runtime::run(async move {
+            let Some(invitation) = invitation else {
+                return Ok(Group::new(
+                    connect_locally(1, settings).await?.remove(0),
+                    device,
+                    settings,
+                ));
+            };
+            let (rank, size) = (invitation.rank, invitation.size);
+            // The meeting may hold the store's server, which others need until they are connected.
+            let mut meeting = invitation.meet(deadline).await?;
+            settings.ip = (size > 1).then(|| meeting.listen_ip());
+            let listener = settings.listen()?;
+            let cards = meeting.exchange(listener.card().encode()).await?;
+            let cards = cards.iter().enumerate().map(|(rank, card)| Card::decode(rank, card));
+            let membership = Roster::new(rank, cards.collect::<Result<_>>()?)?
+                .connect(listener, deadline)
+                .await?;
+            Ok(Group::new(membership, device, settings))
+        })
+        .await
+    }
+
+    /// Makes a whole group in this process: one rank for each of `devices`, in that order.
+    ///
+    /// ```
+    /// # use async_ccl::{Device, Group};
+    /// let mut ranks = Group::builder().blocking_local(&[Device::host(), Device::host()])?;
+    /// // One thread can drive all ranks, because calls do not block.
+    /// let works: Vec<_> = ranks.iter_mut().map(|rank| rank.barrier()).collect();
+    /// works.iter().try_for_each(|work| work.synchronize())?;
+    /// # async_ccl::Result::Ok(())
+    /// ```
+    pub async fn local(self, devices: &[Device]) -> Result<Vec<Group>> {
+        let size = devices.len();
+        if !(1..=MAX_RANKS).contains(&size) {
+            return Err(Error::invalid(format!(
+                "a local group needs 1 to {MAX_RANKS} devices, not {size}"
+            )));
+        }
+        let settings =
+            Settings { ip: (size > 1).then_some(Ipv4Addr::LOCALHOST.into()), ..self.settings()? };
+        let memberships = runtime::run(connect_locally(size, settings)).await?;
+        let groups = memberships.into_iter().zip(devices);
+        Ok(groups
+            .map(|(membership, device)| Group::new(membership, device.clone(), settings))
+            .collect())
+    }
+
+    /// The blocking form of [`join`](Self::join).
+    pub fn blocking_join(self, device: &Device) -> Result<Group> {
+        runtime::block_on(self.join(device))
+    }
+
+    /// The blocking form of [`local`](Self::local).
+    pub fn blocking_local(self, devices: &[Device]) -> Result<Vec<Group>> {
+        runtime::block_on(self.local(devices))
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let deadline = self.deadline.unwrap_or(DEFAULT_DEADLINE);
+        let recovery_wait = self.recovery_wait.unwrap_or(DEFAULT_RECOVERY_WAIT.min(deadline));
+        let transport = self.transport.map_or_else(transport_from_env, Ok)?;
+        Ok(Settings { deadline, recovery_wait, transport, ip: None })
+    }
+}
+
+fn transport_from_env() -> Result<Transport> {
+    match std::env::var_os(TRANSPORT_VARIABLE).unwrap_or_default().to_string_lossy().trim() {
+        "" => Ok(Transport::Auto),
+        text => {
+            text.parse().map_err(|cause| Error::invalid(format!("{TRANSPORT_VARIABLE}: {cause}")))
+        }
+    }
+}
+
+async fn connect_locally(size: usize, settings: Settings) -> Result<Vec<Membership>> {
+    let listeners: Vec<_> = (0..size).map(|_| settings.listen()).collect::<Result<_>>()?;
+    let cards = Vec::from_iter(listeners.iter().map(|listener| listener.card().clone()));
+    let (cards, deadline) = (&cards, settings.connect_deadline());
+    let connect = |(rank, listener)| async move {
+        Roster::new(rank, cards.clone())?.connect(listener, deadline).await
+    };
+    try_join_all(listeners.into_iter().enumerate().map(connect)).await
+}

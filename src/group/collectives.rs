@@ -1,0 +1,367 @@
+//! Operations in which every rank gives the same count.
+
+use super::Group;
+use super::issue::Draft;
+use crate::call::OpKind;
+use crate::device::{Buffer, RawSlice, Slice, SliceMut};
+use crate::element::{Element, ReduceOp};
+use crate::error::{Error, Result};
+use crate::plan::{Parts, Plan, Span};
+use crate::sched::Mode::{Read, ReadWrite, Write};
+use crate::sched::{Mode, Work};
+
+impl Group {
+    /// Finishes once every rank has entered it.
+    pub fn barrier(&mut self) -> Work {
+        self.collective(Draft::new(OpKind::Barrier), |rank, layout| Ok(Plan::barrier(rank, layout)))
+    }
+
+    /// Replaces `data` on every rank with the element-wise reduction of all ranks' `data`.
+    pub fn all_reduce<'a, T: Element>(
+        &mut self,
+        data: impl Into<SliceMut<'a, T>>,
+        op: ReduceOp,
+    ) -> Work {
+        self.issue_all_reduce(None, data.into().0, op)
+    }
+
+    /// Like [`all_reduce`](Self::all_reduce), from `src` into `dst` of the same length.
+    pub fn all_reduce_into<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+        op: ReduceOp,
+    ) -> Work {
+        self.issue_all_reduce(Some(src.into().0), dst.into().0, op)
+    }
+
+    /// Copies `data` from `root` to every other rank.
+    pub fn broadcast<'a, T: Element>(
+        &mut self,
+        data: impl Into<SliceMut<'a, T>>,
+        root: usize,
+    ) -> Work {
+        self.issue_broadcast(OpKind::Broadcast, None, data.into().0, root)
+    }
+
+    /// Copies `src` of `root` to `dst` on every rank, `root` included. Elsewhere `src` is ignored.
+    pub fn broadcast_into<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+        root: usize,
+    ) -> Work {
+        self.issue_broadcast(OpKind::Broadcast, Some(src.into().0), dst.into().0, root)
+    }
+
+    /// Replaces `data` on `root` with the reduction of all ranks' `data`, and leaves it elsewhere.
+    pub fn reduce<'a, T: Element>(
+        &mut self,
+        data: impl Into<SliceMut<'a, T>>,
+        op: ReduceOp,
+        root: usize,
+    ) -> Work {
+        self.issue_reduce(data.into().0, None, op, root)
+    }
+
+    /// Like [`reduce`](Self::reduce), from `src` into `dst` on `root`. Elsewhere `dst` is ignored.
+    pub fn reduce_into<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+        op: ReduceOp,
+        root: usize,
+    ) -> Work {
+        self.issue_reduce(src.into().0, Some(dst.into().0), op, root)
+    }
+
+    /// Fills `dst` on every rank with all ranks' `src`, in rank order.
+    pub fn all_gather<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+    ) -> Work {
+        self.issue_gather(src.into().0, dst.into().0, None)
+    }
+
+    /// Like [`all_gather`](Self::all_gather), where each rank's own share of `data` is its input.
+    pub fn all_gather_in_place<'a, T: Element>(
+        &mut self,
+        data: impl Into<SliceMut<'a, T>>,
+    ) -> Work {
+        self.issue_all_gather_in_place(data.into().0)
+    }
+
+    /// Fills `dst` on `root` with all ranks' `src`, in rank order. Elsewhere `dst` is ignored.
+    pub fn gather<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+        root: usize,
+    ) -> Work {
+        self.issue_gather(src.into().0, dst.into().0, Some(root))
+    }
+
+    /// Fills each rank's `dst` with its share of `src` on `root`. Elsewhere `src` is ignored.
+    pub fn scatter<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+        root: usize,
+    ) -> Work {
+        self.issue_scatter(src.into().0, dst.into().0, root)
+    }
+
+    /// Reduces all ranks' `src`, and fills each rank's `dst` with its share of the result.
+    pub fn reduce_scatter<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+        op: ReduceOp,
+    ) -> Work {
+        self.issue_reduce_scatter(src.into().0, dst.into().0, op)
+    }
+
+    /// Like [`reduce_scatter`](Self::reduce_scatter), where each rank's own share of `data` gets
+    /// the result. The other shares stay as they were.
+    pub fn reduce_scatter_in_place<'a, T: Element>(
+        &mut self,
+        data: impl Into<SliceMut<'a, T>>,
+        op: ReduceOp,
+    ) -> Work {
+        self.issue_reduce_scatter_in_place(data.into().0, op)
+    }
+
+    /// Sends share `i` of `src` to rank `i`, and fills share `i` of `dst` from rank `i`.
+    pub fn all_to_all<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        dst: impl Into<SliceMut<'a, T>>,
+    ) -> Work {
+        self.issue_all_to_all(src.into().0, dst.into().0)
+    }
+
+    /// Sends `src` to `peer`, which may be this rank.
+    ///
+    /// Sends and receives match by peer and tag, first in, first out within a tag. They progress
+    /// independently of each other and of collectives. A small send may succeed before it is
+    /// matched, but none promises to; once it has succeeded it arrives even if this rank then
+    /// closes or drops the group and exits.
+    ///
+    /// A send or receive that is refused, or whose buffer is marked, keeps its place and makes its
+    /// match fail with [`Mismatch`](crate::ErrorKind::Mismatch). The group is unharmed.
+    pub fn send<'a, T: Element>(
+        &mut self,
+        src: impl Into<Slice<'a, T>>,
+        peer: usize,
+        tag: u32,
+    ) -> Work {
+        self.transfer(OpKind::Send, src.into().0, Read, peer, tag)
+    }
+
+    /// Fills `dst` from the next [`send`](Self::send) that `peer` makes to this rank with `tag`.
+    ///
+    /// A different element type or length is [`Mismatch`](crate::ErrorKind::Mismatch), and fails
+    /// the group.
+    pub fn recv<'a, T: Element>(
+        &mut self,
+        dst: impl Into<SliceMut<'a, T>>,
+        peer: usize,
+        tag: u32,
+    ) -> Work {
+        self.transfer(OpKind::Recv, dst.into().0, Write, peer, tag)
+    }
+
+    /// [`all_reduce`](Self::all_reduce) on plain host memory. Blocks until it has finished.
+    ///
+    /// If it fails after all ranks have entered it, `data` may hold partial results.
+    pub fn blocking_all_reduce<T: Element>(&mut self, data: &mut [T], op: ReduceOp) -> Result<()> {
+        Buffer::scoped(data, |data| self.all_reduce(data, op).synchronize())
+    }
+
+    /// [`broadcast`](Self::broadcast) on plain host memory. Blocks until it has finished.
+    ///
+    /// If it fails after all ranks have entered it, `data` may hold partial results.
+    pub fn blocking_broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> Result<()> {
+        Buffer::scoped(data, |data| self.broadcast(data, root).synchronize())
+    }
+}
+
+/// The same, with element types as values, so that it is compiled once.
+impl Group {
+    fn issue_all_reduce(
+        &mut self,
+        src: Option<RawSlice<'_>>,
+        dst: RawSlice<'_>,
+        op: ReduceOp,
+    ) -> Work {
+        let mut draft = Draft::sized(OpKind::AllReduce, dst).op(op);
+        let to = draft.add(dst, if src.is_some() { Write } else { ReadWrite });
+        let from = src.map_or(to, |src| draft.add(src, Read));
+        self.collective(draft, |rank, layout| {
+            check_same(src.unwrap_or(dst), dst)?;
+            Ok(Plan::all_reduce(rank, layout, from, to))
+        })
+    }
+
+    pub(super) fn issue_broadcast(
+        &mut self,
+        kind: OpKind,
+        src: Option<RawSlice<'_>>,
+        dst: RawSlice<'_>,
+        root: usize,
+    ) -> Work {
+        let is_root = self.rank() == root;
+        let source = src.filter(|_| is_root).unwrap_or(dst);
+        let mut draft = Draft::sized(kind, dst).root(root);
+        let from = draft.add_if(is_root, source, Read);
+        let to = draft.add_if(!is_root || src.is_some(), dst, Write);
+        self.collective(draft, |rank, layout| {
+            check_same(source, dst)?;
+            Ok(Plan::exchange(rank, layout, Parts::Same(from), Parts::Only(root, to)))
+        })
+    }
+
+    fn issue_reduce(
+        &mut self,
+        src: RawSlice<'_>,
+        dst: Option<RawSlice<'_>>,
+        op: ReduceOp,
+        root: usize,
+    ) -> Work {
+        let writes = self.may_be(root);
+        let mut draft = Draft::sized(OpKind::Reduce, src).op(op).root(root);
+        let from = draft.add(src, if writes && dst.is_none() { ReadWrite } else { Read });
+        let into = match dst {
+            None if writes => from,
+            _ => draft.add_if(writes, dst.unwrap_or(src), Write),
+        };
+        self.collective(draft, |rank, layout| {
+            check_same(src, dst.filter(|_| writes).unwrap_or(src))?;
+            Ok(Plan::reduce(rank, layout, Parts::Only(root, from), into))
+        })
+    }
+
+    fn issue_gather(&mut self, src: RawSlice<'_>, dst: RawSlice<'_>, root: Option<usize>) -> Work {
+        let writes = root.is_none_or(|root| self.may_be(root));
+        let kind = if root.is_some() { OpKind::Gather } else { OpKind::AllGather };
+        let mut draft = Draft::sized(kind, src).with(|call| call.rank = root);
+        let (from, to) = (draft.add(src, Read), draft.add_if(writes, dst, Write));
+        self.collective(draft, |rank, layout| {
+            let to = if writes {
+                shares(to, "destination", dst, src.len, layout.size)?
+            } else {
+                Parts::NONE
+            };
+            Ok(Plan::exchange(
+                rank,
+                layout,
+                root.map_or(Parts::Same(from), |root| Parts::Only(root, from)),
+                to,
+            ))
+        })
+    }
+
+    fn issue_scatter(&mut self, src: RawSlice<'_>, dst: RawSlice<'_>, root: usize) -> Work {
+        let is_root = self.rank() == root;
+        let mut draft = Draft::sized(OpKind::Scatter, dst).root(root);
+        let (from, to) = (draft.add_if(is_root, src, Read), draft.add(dst, Write));
+        self.collective(draft, |rank, layout| {
+            let from = if is_root {
+                shares(from, "source", src, dst.len, layout.size)?
+            } else {
+                Parts::NONE
+            };
+            Ok(Plan::exchange(rank, layout, from, Parts::Only(root, to)))
+        })
+    }
+
+    fn issue_reduce_scatter(&mut self, src: RawSlice<'_>, dst: RawSlice<'_>, op: ReduceOp) -> Work {
+        let mut draft = Draft::sized(OpKind::ReduceScatter, dst).op(op);
+        let (from, into) = (draft.add(src, Read), draft.add(dst, Write));
+        self.collective(draft, |rank, layout| {
+            Ok(Plan::reduce(rank, layout, shares(from, "source", src, dst.len, layout.size)?, into))
+        })
+    }
+
+    fn issue_all_to_all(&mut self, src: RawSlice<'_>, dst: RawSlice<'_>) -> Work {
+        let mut draft = Draft::sized(OpKind::AllToAll, src);
+        let (from, to) = (draft.add(src, Read), draft.add(dst, Write));
+        self.collective(draft, |rank, layout| {
+            check_same(src, dst)?;
+            let each = share_len(src, layout.size)?;
+            let [from, to] = [from, to]
+                .map(|whole| Parts::Consecutive(whole.part(0, each * src.element.size())));
+            Ok(Plan::exchange(rank, layout, from, to))
+        })
+    }
+
+    fn issue_all_gather_in_place(&mut self, data: RawSlice<'_>) -> Work {
+        let (draft, shares) = self.draft_in_place(OpKind::AllGather, data, [Read, Write]);
+        self.collective(draft, |rank, layout| {
+            let shares = shares?;
+            Ok(Plan::exchange(rank, layout, Parts::Same(shares[rank]), Parts::Listed(shares)))
+        })
+    }
+
+    fn issue_reduce_scatter_in_place(&mut self, data: RawSlice<'_>, op: ReduceOp) -> Work {
+        let (draft, shares) = self.draft_in_place(OpKind::ReduceScatter, data, [ReadWrite, Read]);
+        self.collective(draft.op(op), |rank, layout| {
+            let shares = shares?;
+            let own = shares[rank];
+            Ok(Plan::reduce(rank, layout, Parts::Listed(shares), own))
+        })
+    }
+
+    /// A call that uses this rank's share of `data` in one mode, and the others in another.
+    fn draft_in_place(
+        &self,
+        kind: OpKind,
+        data: RawSlice<'_>,
+        [own, others]: [Mode; 2],
+    ) -> (Draft, Result<Vec<Span>>) {
+        let mut draft = Draft::sized(kind, data.slice(..data.len / self.size()));
+        let shares = share_len(data, self.size()).map(|each| {
+            let share = |rank: usize| data.slice(rank * each..(rank + 1) * each);
+            (0..self.size())
+                .map(|rank| draft.add(share(rank), if rank == self.rank() { own } else { others }))
+                .collect()
+        });
+        draft.add_if(shares.is_err(), data, Write);
+        (draft, shares)
+    }
+
+    /// Whether this rank is `root`. If there is no such rank, any might have been meant.
+    fn may_be(&self, root: usize) -> bool {
+        root == self.rank() || root >= self.size()
+    }
+}
+
+#[inline]
+fn check_same(src: RawSlice<'_>, dst: RawSlice<'_>) -> Result<()> {
+    if src.len == dst.len {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "the source has {} elements, but the destination has {}",
+        src.len, dst.len
+    )))
+}
+
+fn share_len(data: RawSlice<'_>, size: usize) -> Result<usize> {
+    if data.len.is_multiple_of(size) {
+        return Ok(data.len / size);
+    }
+    Err(Error::invalid(format!("{} elements do not divide evenly among {size} ranks", data.len)))
+}
+
+/// Divides `span`, which is `whole`, into `size` shares of `each` elements.
+fn shares(span: Span, name: &str, whole: RawSlice<'_>, each: usize, size: usize) -> Result<Parts> {
+    if each.checked_mul(size) == Some(whole.len) {
+        return Ok(Parts::Consecutive(span.part(0, each * whole.element.size())));
+    }
+    Err(Error::invalid(format!(
+        "the {name} has {} elements, but needs {each} for each of {size} ranks",
+        whole.len
+    )))
+}

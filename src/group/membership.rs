@@ -1,0 +1,148 @@
+//! Connecting a set of ranks that know each other's addresses, and leaving it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use crate::backend::host::{Absence, Engine, Leaving};
+use crate::error::{Error, ErrorKind, RankList, Result};
+use crate::plan::Layout;
+use crate::rendezvous::{Deadline, PROTOCOL_VERSION};
+use crate::runtime;
+use crate::transport::{Card, Link, Listener, Mesh, Remains};
+
+/// How long closing waits for TCP peers' kernels to acknowledge the last bytes. That takes a
+/// round trip, unless a host is lost or a stopped peer's buffers are full.
+const CLOSE_LINGER: Duration = Duration::from_secs(2);
+/// The same for dropping, which blocks its thread.
+const DROP_LINGER: Duration = Duration::from_millis(250);
+
+/// Identifies a group. From [`Group::id`](crate::Group::id).
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId(u128);
+
+impl fmt::Display for GroupId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+impl fmt::Debug for GroupId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A rank's place in a connected group. Dropping it leaves the group.
+pub(super) struct Membership {
+    pub(super) engine: Arc<Engine>,
+    pub(super) id: GroupId,
+    pub(super) rank: usize,
+    pub(super) layout: Layout,
+    pub(super) cards: Vec<Card>,
+}
+
+/// The ranks of a group that is not connected yet.
+pub(super) struct Roster {
+    id: GroupId,
+    rank: usize,
+    layout: Layout,
+    cards: Vec<Card>,
+}
+
+impl Roster {
+    pub(super) fn new(rank: usize, cards: Vec<Card>) -> Result<Self> {
+        Card::check_transports(&cards)?;
+        let id = GroupId(cards.iter().fold(0, |id, card| id ^ card.nonce));
+        let networked = cards.iter().skip(1).any(|card| !card.shares_memory_with(&cards[0]));
+        Ok(Self { id, rank, layout: Layout { size: cards.len(), networked }, cards })
+    }
+
+    /// A link to each rank, or why there is none. Runs on the crate's runtime.
+    pub(super) async fn dial(
+        &self,
+        listener: Listener,
+        deadline: Deadline,
+    ) -> Result<Vec<io::Result<Link>>> {
+        let Self { id, rank, layout, ref cards } = *self;
+        let mesh =
+            Mesh { version: PROTOCOL_VERSION, group: id.0, rank, cards, max_body: layout.piece() };
+        mesh.connect(listener, deadline.at()).await.map_err(cannot_connect)
+    }
+
+    pub(super) fn start(self, links: Vec<Result<Link, Absence>>) -> Result<Membership> {
+        let Self { id, rank, layout, cards } = self;
+        Ok(Membership {
+            engine: Engine::start(id.0, rank, layout, &cards, links)?,
+            id,
+            rank,
+            layout,
+            cards,
+        })
+    }
+
+    /// Connects to every rank, or fails. Runs on the crate's runtime.
+    pub(super) async fn connect(
+        self,
+        listener: Listener,
+        deadline: Deadline,
+    ) -> Result<Membership> {
+        let (mut links, mut failures) = (Vec::new(), Vec::new());
+        for (peer, link) in self.dial(listener, deadline).await?.into_iter().enumerate() {
+            match link {
+                Ok(link) => links.push(Ok(link)),
+                Err(cause)
+                    if matches!(
+                        cause.raw_os_error(),
+                        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)
+                    ) =>
+                {
+                    return Err(cannot_connect(cause));
+                }
+                Err(cause) => failures.push((peer, cause)),
+            }
+        }
+        let Some((first, cause)) = failures.first() else { return self.start(links) };
+
+        let ranks = Vec::from_iter(failures.iter().map(|&(peer, _)| peer));
+        let (kind, why) = match cause.kind() {
+            io::ErrorKind::TimedOut => {
+                (ErrorKind::DeadlineExceeded, format!("no answer within {:?}", deadline.length()))
+            }
+            _ => (ErrorKind::PeerLost, cause.to_string()),
+        };
+        let first = self.cards[*first].describe(*first);
+        let message = format!(
+            "all ranks had joined, but {} could not be connected; {first}: {why}",
+            RankList(&ranks)
+        );
+        Err(Error::blaming(kind, ranks, message))
+    }
+}
+
+fn cannot_connect(cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => Error::os("connect to the other ranks (raise `ulimit -n`)", cause),
+        _ => Error::os("connect to the other ranks", cause),
+    }
+}
+
+/// Waits for a rank's last bytes to arrive.
+pub(super) async fn linger(mut remains: Remains) {
+    let start = Instant::now();
+    while !remains.dispose()
+        && start.elapsed() < CLOSE_LINGER
+        && runtime::sleep(Duration::from_millis(1)).await.is_ok()
+    {}
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        let how = if std::thread::panicking() { Leaving::Panicked } else { Leaving::Dropped };
+        let (mut remains, start) = (self.engine.leave(Some(how)), Instant::now());
+        // The process may exit next, so this cannot be left to another thread.
+        while !remains.dispose() && start.elapsed() < DROP_LINGER {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}

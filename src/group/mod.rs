@@ -1,0 +1,231 @@
+//! Groups of ranks. Arguments are validated here, once, for every back end.
+
+mod builder;
+mod collectives;
+mod issue;
+mod membership;
+mod recover;
+mod scope;
+mod split;
+pub mod testing;
+mod uneven;
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub use self::builder::GroupBuilder;
+use self::builder::Settings;
+pub use self::membership::GroupId;
+use self::membership::Membership;
+use self::recover::Recovering;
+pub use self::recover::Recovery;
+use self::scope::Options;
+pub use self::scope::Scoped;
+use crate::backend::host::{Engine, Leaving, OpRecord};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::runtime::block_on;
+use crate::sched::Node;
+use crate::transport::Transport;
+
+/// One rank's handle to a set of ranks that communicate.
+///
+/// ```
+/// # use async_ccl::{Device, Group, ReduceOp};
+/// # futures::executor::block_on(async {
+/// let device = Device::host();
+/// let mut world = Group::from_env(&device).await?;
+/// let mut ones = device.upload(&[1u32; 4])?;
+/// world.all_reduce(&mut ones, ReduceOp::Sum).await?;
+/// assert_eq!(ones.read().await?, [world.size() as u32; 4]);
+/// world.close().await
+/// # }).unwrap();
+/// ```
+///
+/// # Operations
+///
+/// Every operation starts at the call and returns a [`Work`](crate::Work). It runs after the work
+/// that conflicts with its buffers; a collective also runs after the group's earlier collectives.
+/// Ranks, roots and lengths count in this group's numbering and in elements.
+///
+/// All ranks must call the same collectives in the same order, with the same element type, count,
+/// operator, root and [label](Self::label). That is always checked: otherwise every rank gets
+/// [`Mismatch`](crate::ErrorKind::Mismatch) and the group fails.
+///
+/// A call with a bad argument is *refused*. Its `Work` fails, it marks what it would have written,
+/// and it still takes its turn: the group goes on only if every rank refused that call.
+///
+/// # Failure
+///
+/// Once a group has failed, its queued and later operations return the first cause, until it is
+/// [recovered](Self::recover). The last operations before a failure can succeed on some ranks and
+/// fail on others.
+///
+/// Dropping a group cancels its unfinished operations, whereas [`close`](Self::close) waits for
+/// them. Either way, other ranks' operations fail only if they need more from this one.
+pub struct Group {
+    membership: Membership,
+    /// The engine of `membership`, for handles that outlast a recovery.
+    current: Current,
+    device: Device,
+    settings: Settings,
+    /// How many collectives have been called.
+    collectives: u64,
+    /// How many sends and receives have been called.
+    transfers: u64,
+    options: Options,
+    /// The members so far of the batches being issued.
+    batched: Vec<Arc<Node>>,
+    recovering: Recovering,
+}
+
+#[derive(Clone)]
+struct Current(Arc<Mutex<Arc<Engine>>>);
+
+impl Current {
+    fn engine(&self) -> Arc<Engine> {
+        self.0.lock().clone()
+    }
+}
+
+impl Group {
+    fn new(membership: Membership, device: Device, settings: Settings) -> Self {
+        Self {
+            current: Current(Arc::new(Mutex::new(membership.engine.clone()))),
+            membership,
+            device,
+            settings,
+            collectives: 0,
+            transfers: 0,
+            options: Options::default(),
+            batched: Vec::new(),
+            recovering: Recovering::default(),
+        }
+    }
+
+    /// Starts to configure a group.
+    pub fn builder() -> GroupBuilder {
+        GroupBuilder::default()
+    }
+
+    /// Joins the job that the environment describes, with default settings. See
+    /// [`GroupBuilder::join`].
+    pub async fn from_env(device: &Device) -> Result<Self> {
+        Self::builder().join(device).await
+    }
+
+    /// The blocking form of [`from_env`](Self::from_env).
+    pub fn blocking_from_env(device: &Device) -> Result<Self> {
+        block_on(Self::from_env(device))
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.membership.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.membership.layout.size
+    }
+
+    /// An id that is the same on all ranks, and differs from that of any other group.
+    pub fn id(&self) -> GroupId {
+        self.membership.id
+    }
+
+    /// The name of the back end that runs the collectives.
+    pub fn backend(&self) -> &'static str {
+        self.device.capabilities().backend
+    }
+
+    /// The device that this rank's buffers are on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether this rank reaches `peer` by [`Transport::Shm`] or [`Transport::Tcp`]. `None` for
+    /// itself and for a rank that does not exist.
+    pub fn transport_to(&self, peer: usize) -> Option<Transport> {
+        let cards = &self.membership.cards;
+        let card = cards.get(peer).filter(|_| peer != self.rank())?;
+        Some(if card.shares_memory_with(&cards[self.rank()]) {
+            Transport::Shm
+        } else {
+            Transport::Tcp
+        })
+    }
+
+    /// Why the group has failed, if this rank knows that it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.membership.engine.failure()
+    }
+
+    /// This rank's last 256 finished operations in the order that they ended, then its oldest 256
+    /// unfinished ones. They are also logged through `tracing` when the group fails.
+    pub fn recent_operations(&self) -> Vec<OpRecord> {
+        self.membership.engine.recent_operations()
+    }
+
+    /// A handle that can fail the group from any thread.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(self.current.clone())
+    }
+
+    /// Waits for this rank's unfinished operations, then leaves the group.
+    ///
+    /// Ranks may close in any order, and none waits for another to do so. Each unfinished operation
+    /// is bounded by its deadline; after them, closing takes at most 2 s.
+    ///
+    /// # Errors
+    ///
+    /// The group's failure, or the loss of a rank that an unfinished operation needed. The group
+    /// is closed all the same.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future drops the group.
+    pub async fn close(self) -> Result<()> {
+        let flushed = self.membership.engine.flush().await;
+        membership::linger(self.membership.engine.leave(Some(Leaving::Closed))).await;
+        flushed
+    }
+
+    /// The blocking form of [`close`](Self::close).
+    pub fn blocking_close(self) -> Result<()> {
+        block_on(self.close())
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group")
+            .field("id", &self.id())
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .field("device", &self.device)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Fails a group from any thread. From [`Group::abort_handle`].
+///
+/// It follows the group through [`recover`](Group::recover), and does not keep it open.
+#[derive(Clone)]
+pub struct AbortHandle(Current);
+
+impl AbortHandle {
+    /// Fails the group on every rank, with a [`Cancelled`](crate::ErrorKind::Cancelled) error that
+    /// names this rank and quotes `reason`. Does nothing if it has already failed or closed.
+    pub fn abort(&self, reason: &str) {
+        self.0.engine().abort(reason);
+    }
+}
+
+impl fmt::Debug for AbortHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AbortHandle").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,191 @@
+//! Rebuilding a group from its survivors.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Group;
+use super::membership::{self, Membership, Roster};
+use crate::backend::host::{Absence, Engine, Leaving, Survivor, has_quorum};
+use crate::error::{Error, ErrorKind, RankList, Result};
+use crate::rendezvous::Deadline;
+use crate::runtime::{self, block_on};
+use crate::transport::{Card, Listener};
+
+/// The least time that the agreed survivors get to connect.
+const MIN_CONNECT_TIME: Duration = Duration::from_secs(2);
+
+/// Who came through a [`Group::recover`], and how far each had got. It is the same on all ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Recovery {
+    survivors: Vec<usize>,
+    completed: Vec<u64>,
+    lost: Vec<usize>,
+}
+
+impl Recovery {
+    /// The survivors' old ranks, indexed by new rank. Their order is kept.
+    pub fn survivors(&self) -> &[usize] {
+        &self.survivors
+    }
+
+    /// The old ranks that are not in the new group.
+    pub fn lost(&self) -> &[usize] {
+        &self.lost
+    }
+
+    /// What an old rank has become, if it survived.
+    pub fn new_rank(&self, old_rank: usize) -> Option<usize> {
+        self.survivors.binary_search(&old_rank).ok()
+    }
+
+    /// The [sequence number](crate::Work::sequence) of the last collective that succeeded on a
+    /// survivor, or 0 if none did.
+    pub fn last_completed(&self, old_rank: usize) -> Option<u64> {
+        self.new_rank(old_rank).map(|rank| self.completed[rank])
+    }
+
+    /// The *new* rank of the survivor that got furthest, or the lowest of several: the root to
+    /// resynchronise from.
+    pub fn furthest(&self) -> usize {
+        (0..self.completed.len()).rev().max_by_key(|&rank| self.completed[rank]).unwrap_or(0)
+    }
+}
+
+/// Where a group's recovery stands between calls.
+#[derive(Default)]
+pub(super) enum Recovering {
+    #[default]
+    No,
+    Running(Pin<Box<dyn Future<Output = Result<Attempt>> + Send + Sync>>),
+    /// An attempt found no quorum. The next offers the same address, which others may hold.
+    Stalled(Box<Listener>),
+    /// The survivors were agreed, but this rank did not reach them.
+    Failed(Error),
+}
+
+/// How an attempt ended, if it did not fail for good.
+pub(super) enum Attempt {
+    Recovered(Box<(Membership, Recovery)>),
+    Stalled(Box<Listener>, Error),
+}
+
+impl Group {
+    /// Rebuilds the group from the ranks that call this in time, and renumbers them.
+    ///
+    /// ```
+    /// # use async_ccl::{Device, Group, ReduceOp};
+    /// # let mut ranks = Group::builder().blocking_local(&[Device::host(), Device::host()])?;
+    /// # async_ccl::testing::Faults::new(&ranks[0]).kill();
+    /// # let (mut world, mut step, mut loss) = (ranks.remove(1), [7u64], [0.5f32]);
+    /// if let Err(error) = world.blocking_all_reduce(&mut loss, ReduceOp::Avg) {
+    ///     let recovery = world.blocking_recover()?;
+    ///     println!("{error}; going on without {:?}", recovery.lost());
+    ///     world.blocking_broadcast(&mut step, recovery.furthest())?; // and the weights
+    /// }
+    /// # assert_eq!(world.size(), 1);
+    /// # async_ccl::Result::Ok(())
+    /// ```
+    ///
+    /// A healthy group is failed first, on every rank. Ranks that have exited or left are not
+    /// waited for; any other gets the [`recovery_wait`](crate::GroupBuilder::recovery_wait).
+    /// Afterwards the group has a new id and counts its operations from 1 again. Buffers keep
+    /// their failure marks.
+    ///
+    /// The last operations before a failure can succeed on some ranks and fail on others, so the
+    /// survivors must resynchronise their state.
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](ErrorKind::Unavailable), leaving the group failed:
+    ///
+    /// - unless the callers are more than half of the ranks that may still be running, or exactly
+    ///   half with the lowest of them. So two sides of a partition never both continue. This may
+    ///   be tried again;
+    /// - if the others have recovered without this rank. That is final.
+    ///
+    /// # Cancel safety
+    ///
+    /// It starts when first polled and then goes on by itself. If the future is dropped, call this
+    /// again to get the result.
+    pub async fn recover(&mut self) -> Result<Recovery> {
+        let attempt = loop {
+            let listener = match &mut self.recovering {
+                Recovering::Running(attempt) => break attempt.await,
+                Recovering::Failed(error) => return Err(error.clone()),
+                _ => match std::mem::take(&mut self.recovering) {
+                    Recovering::Stalled(listener) => listener,
+                    _ => Box::new(self.settings.listen()?),
+                },
+            };
+            let Membership { engine, rank, .. } = &self.membership;
+            let attempt =
+                attempt(engine.clone(), *rank, self.size(), listener, self.settings.recovery_wait);
+            self.recovering = Recovering::Running(Box::pin(runtime::detach(attempt)));
+        };
+        let (recovering, result) = match attempt {
+            Ok(Attempt::Recovered(recovered)) => {
+                let (membership, recovery) = *recovered;
+                *self.current.0.lock() = membership.engine.clone();
+                (self.membership, self.collectives, self.transfers) = (membership, 0, 0);
+                (Recovering::No, Ok(recovery))
+            }
+            Ok(Attempt::Stalled(listener, error)) => (Recovering::Stalled(listener), Err(error)),
+            Err(error) => (Recovering::Failed(error.clone()), Err(error)),
+        };
+        self.recovering = recovering;
+        result
+    }
+
+    /// The blocking form of [`recover`](Self::recover).
+    pub fn blocking_recover(&mut self) -> Result<Recovery> {
+        block_on(self.recover())
+    }
+}
+
+async fn attempt(
+    old: Arc<Engine>,
+    old_rank: usize,
+    old_size: usize,
+    listener: Box<Listener>,
+    wait: Duration,
+) -> Result<Attempt> {
+    let elected = match old.elect(listener.card().encode(), wait).await {
+        Ok(elected) => elected,
+        Err(error) => return Ok(Attempt::Stalled(listener, error)),
+    };
+    let survivors = Vec::from_iter(elected.iter().map(|survivor| survivor.rank));
+    let cards = elected.iter().map(|Survivor { rank, card, .. }| Card::decode(*rank, card));
+    let roster = Roster::new(
+        survivors.partition_point(|&rank| rank < old_rank),
+        cards.collect::<Result<_>>()?,
+    )?;
+
+    // A survivor that is lost from here on stays a member, so that all agree on who the members
+    // are. The new group's first operation then fails, and it is recovered in its turn.
+    let links = roster.dial(*listener, Deadline::after(wait.max(MIN_CONNECT_TIME))).await?;
+    let links = Vec::from_iter(links.into_iter().zip(&survivors).map(|(link, &peer)| {
+        link.map_err(|cause| match old.absence(peer) {
+            Some(absence) if absence.is_final() => Absence::Exited,
+            _ => Absence::Unreachable(cause.to_string()),
+        })
+    }));
+    let ranks = |filter: fn(&Result<_, Absence>) -> bool| {
+        Vec::from_iter(
+            links.iter().zip(&survivors).filter(|(link, _)| filter(link)).map(|(_, &rank)| rank),
+        )
+    };
+    if !has_quorum(&ranks(Result::is_ok), ranks(|link| !matches!(link, Err(Absence::Exited)))) {
+        let missing = ranks(Result::is_err);
+        let message =
+            format!("rank {old_rank} was left out: it could not connect to {}", RankList(&missing));
+        return Err(Error::blaming(ErrorKind::Unavailable, [old_rank], message));
+    }
+    let membership = roster.start(links)?;
+    let remains = old.leave(Some(Leaving::Recovered));
+    tokio::spawn(membership::linger(remains));
+
+    let completed = elected.iter().map(|survivor| survivor.completed).collect();
+    let lost = (0..old_size).filter(|rank| !survivors.contains(rank)).collect();
+    Ok(Attempt::Recovered(Box::new((membership, Recovery { survivors, completed, lost }))))
+}

@@ -1,0 +1,138 @@
+//! Options that apply to the next calls: a stream, a label, a batch.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::Group;
+use crate::call::OpKind;
+use crate::device::Stream;
+use crate::sched::{self, Order, Work};
+
+#[derive(Clone, Default)]
+pub(super) struct Options {
+    pub(super) stream: Option<Arc<Order>>,
+    /// Whether the stream's later work waits for the enclosing batch, and not for each call. The
+    /// calls of a batch must not wait for each other.
+    pub(super) shares_stream_slot: bool,
+    pub(super) label: Option<String>,
+    pub(super) in_batch: bool,
+}
+
+/// A [`Group`] with an option set for the calls made through it. From [`Group::on`] and
+/// [`Group::label`].
+#[must_use = "the option applies only to calls made through this value"]
+pub struct Scoped<'a> {
+    group: &'a mut Group,
+    outer: Options,
+}
+
+impl Group {
+    fn scoped(&mut self, change: impl FnOnce(&mut Options)) -> Scoped<'_> {
+        let outer = self.options.clone();
+        change(&mut self.options);
+        Scoped { group: self, outer }
+    }
+
+    /// Puts the calls made through the result in `stream`'s order: each runs after the stream's
+    /// earlier work and before its later work.
+    ///
+    /// ```
+    /// # use async_ccl::{Device, Group};
+    /// # let mut world = Group::blocking_from_env(&Device::host())?;
+    /// let stream = world.device().stream()?;
+    /// stream.launch((), |()| println!("checkpoint written"));
+    /// world.on(&stream).barrier();
+    /// stream.launch((), |()| println!("every rank has written its checkpoint, or the group failed"));
+    /// stream.blocking_wait()?;
+    /// # async_ccl::Result::Ok(())
+    /// ```
+    ///
+    /// A failed operation does not fail the stream. A call on a failed stream is refused.
+    pub fn on(&mut self, stream: &Stream) -> Scoped<'_> {
+        self.scoped(|options| {
+            (options.stream, options.shares_stream_slot) = (Some(stream.order.clone()), false)
+        })
+    }
+
+    /// Labels the calls made through the result, with at most 4 KiB of text.
+    ///
+    /// Ranks must give a collective the same label, which catches calls that look alike but are
+    /// out of step. On a send or receive, a label only shows in errors and records.
+    ///
+    /// ```
+    /// # use async_ccl::{Device, Group, ReduceOp};
+    /// # let mut world = Group::blocking_from_env(&Device::host())?;
+    /// # let (step, mut loss) = (7, [0.5f32]);
+    /// world.label(format!("loss of step {step}")).blocking_all_reduce(&mut loss, ReduceOp::Avg)?;
+    /// # async_ccl::Result::Ok(())
+    /// ```
+    pub fn label(&mut self, label: impl Into<String>) -> Scoped<'_> {
+        self.scoped(|options| options.label = Some(label.into()))
+    }
+
+    /// Joins the operations that `issue` calls into one [`Work`].
+    ///
+    /// ```
+    /// # use async_ccl::{Device, Group};
+    /// # let mut world = Group::blocking_from_env(&Device::host())?;
+    /// let (next, previous) = ((world.rank() + 1) % world.size(), (world.rank() + world.size() - 1) % world.size());
+    /// let mine = world.device().upload(&[world.rank() as u64])?;
+    /// let mut theirs = world.device().zeros(1)?;
+    /// let shift = world.batch(|world| {
+    ///     world.send(&mine, next, 0);
+    ///     world.recv(&mut theirs, previous, 0);
+    /// });
+    /// shift.synchronize()?;
+    /// assert_eq!(theirs.blocking_read()?, [previous as u64]);
+    /// # async_ccl::Result::Ok(())
+    /// ```
+    ///
+    /// The batch succeeds when all of its members have, and fails as soon as one does. Cancelling
+    /// it, or giving it a deadline, does so to each member. [`On`](Self::on) a stream it takes one
+    /// place in the queue, so its members do not wait for each other there.
+    pub fn batch(&mut self, issue: impl FnOnce(&mut Group)) -> Work {
+        self.batch_of(OpKind::Batch, issue)
+    }
+
+    pub(super) fn batch_of(&mut self, kind: OpKind, issue: impl FnOnce(&mut Group)) -> Work {
+        let first = self.batched.len();
+        issue(
+            &mut self
+                .scoped(|options| (options.in_batch, options.shares_stream_slot) = (true, true)),
+        );
+
+        let members = self.batched.split_off(first.min(self.batched.len()));
+        let stream = self.options.stream.clone().filter(|_| !self.options.shares_stream_slot);
+        let work = sched::batch(kind, members, self.membership.engine.clone(), stream);
+        if self.options.in_batch {
+            self.batched.push(work.node().clone());
+        }
+        work
+    }
+}
+
+impl Deref for Scoped<'_> {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        self.group
+    }
+}
+
+impl DerefMut for Scoped<'_> {
+    fn deref_mut(&mut self) -> &mut Group {
+        self.group
+    }
+}
+
+impl Drop for Scoped<'_> {
+    fn drop(&mut self) {
+        self.group.options = std::mem::take(&mut self.outer);
+    }
+}
+
+impl std::fmt::Debug for Scoped<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.group.fmt(f)
+    }
+}

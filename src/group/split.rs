@@ -1,0 +1,101 @@
+//! New groups from the ranks of an existing one.
+
+use super::Group;
+use super::issue::Draft;
+use super::membership::Roster;
+use crate::call::OpKind;
+use crate::device::{Buffer, Slice};
+use crate::error::{Error, ErrorKind, Result};
+use crate::plan::{Parts, Plan};
+use crate::runtime::{self, block_on};
+use crate::sched::Mode;
+use crate::transport::Card;
+
+/// What each rank contributes: its colour, its key and its card, padded to this length.
+const ENTRY: usize = Card::MAX_BYTES + 32;
+
+impl Group {
+    /// Makes a new group for each `color`, of the ranks that give it. They are numbered by `key`,
+    /// and then by their rank here.
+    ///
+    /// This is a collective. The new group is independent: it has its own connections and order,
+    /// and fails, closes and recovers by itself.
+    ///
+    /// # Cancel safety
+    ///
+    /// It starts when first polled. Dropping the future after that counts as dropping the new group.
+    pub async fn split(&mut self, color: u32, key: i64) -> Result<Group> {
+        self.subgroup(OpKind::Split, color, key).await
+    }
+
+    /// Makes an independent group of the same ranks, whose collectives can overlap with this one's.
+    /// It is otherwise like [`split`](Self::split).
+    pub async fn duplicate(&mut self) -> Result<Group> {
+        self.subgroup(OpKind::Duplicate, 0, 0).await
+    }
+
+    /// The blocking form of [`split`](Self::split).
+    pub fn blocking_split(&mut self, color: u32, key: i64) -> Result<Group> {
+        block_on(self.split(color, key))
+    }
+
+    /// The blocking form of [`duplicate`](Self::duplicate).
+    pub fn blocking_duplicate(&mut self) -> Result<Group> {
+        block_on(self.duplicate())
+    }
+
+    fn subgroup(
+        &mut self,
+        kind: OpKind,
+        color: u32,
+        key: i64,
+    ) -> impl Future<Output = Result<Group>> + use<> {
+        let (old_rank, settings, device) = (self.rank(), self.settings, self.device.clone());
+        let listener = settings.listen();
+        let entry =
+            listener.as_ref().map(|listener| postcard::to_stdvec(&(color, key, listener.card())));
+        let mut entry = entry.map_or(Vec::new(), |entry| entry.expect("an entry is plain data"));
+        entry.resize(ENTRY, 0);
+
+        let (own, all) = (Buffer::from(entry), Buffer::from(vec![0u8; ENTRY * self.size()]));
+        let mut draft = Draft::new(kind);
+        let (from, to) = (
+            draft.add(Slice::from(&own).0, Mode::Read),
+            draft.add(Slice::from(&all).0, Mode::Write),
+        );
+        let gathered = self.collective(draft, |rank, layout| {
+            listener.as_ref().map_err(Error::clone)?;
+            Ok(Plan::exchange(
+                rank,
+                layout,
+                Parts::Same(from),
+                Parts::Consecutive(to.part(0, ENTRY)),
+            ))
+        });
+
+        // The other ranks count on this one from here on, whether or not the caller still waits.
+        runtime::detach(async move {
+            gathered.await?;
+            let mut members = Vec::new();
+            for (rank, entry) in all.read().await?.chunks(ENTRY).enumerate() {
+                let (their_color, key, card): (u32, i64, Card) = postcard::from_bytes(entry)
+                    .map_err(|cause| {
+                        Error::blaming(
+                            ErrorKind::Mismatch,
+                            [rank],
+                            format!("the {kind} entry of rank {rank} is unreadable: {cause}"),
+                        )
+                    })?;
+                members.extend((their_color == color).then_some(((key, rank), card)));
+            }
+            members.sort_by_key(|&(order, _)| order);
+            let rank = members.partition_point(|&(order, _)| order < (key, old_rank));
+            let roster = Roster::new(rank, members.into_iter().map(|(_, card)| card).collect())?;
+            Ok(Group::new(
+                roster.connect(listener?, settings.connect_deadline()).await?,
+                device,
+                settings,
+            ))
+        })
+    }
+}

@@ -1,0 +1,217 @@
+//! The one shareable file from which a process allocates its buffers.
+//!
+//! The file is cut into segments that double in size. A block lies inside one segment, and a
+//! segment is mapped whole at first use. So an offset alone tells a peer what to map, and any
+//! number of buffers costs one descriptor and a few mappings.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock, Weak};
+
+use memmap2::MmapRaw;
+use parking_lot::Mutex;
+use range_alloc::RangeAllocator;
+
+use super::{Region, SharedFile};
+
+const FIRST_SEGMENT: u64 = 64 << 20;
+/// The last segment holds 32 TiB.
+const SEGMENTS: usize = 20;
+/// Two cache lines, which the prefetcher fetches as a pair: blocks never share either.
+const ALIGN: u64 = 128;
+/// Blocks of this size go back to the system when freed. Smaller ones stay resident for reuse,
+/// since clearing a page is several times cheaper than faulting it into every peer again.
+const LARGE: u64 = 4 << 20;
+
+fn segment_range(index: usize) -> Range<u64> {
+    let start = |index: usize| FIRST_SEGMENT * ((1 << index) - 1);
+    start(index)..start(index + 1)
+}
+
+fn segment_of(offset: u64) -> usize {
+    (offset / FIRST_SEGMENT + 1).ilog2() as usize
+}
+
+/// This process's shareable memory.
+pub(crate) struct Arena {
+    file: SharedFile,
+    segments: Mutex<[Option<Segment>; SEGMENTS]>,
+}
+
+struct Segment {
+    map: MmapRaw,
+    free: RangeAllocator<u64>,
+}
+
+impl Arena {
+    /// The arena, unless the system offers no shareable memory.
+    pub(crate) fn get() -> Option<&'static Self> {
+        static ARENA: OnceLock<Arena> = OnceLock::new();
+        ARENA.get().or_else(|| {
+            let arena = Self::new().ok()?;
+            Some(ARENA.get_or_init(|| arena))
+        })
+    }
+
+    fn new() -> io::Result<Self> {
+        let file = SharedFile::create("async-ccl-buffers", 0)?;
+        Ok(Self { file, segments: Mutex::default() })
+    }
+
+    pub(crate) fn file(&self) -> &SharedFile {
+        &self.file
+    }
+
+    /// Allocates at least `bytes` zeros.
+    pub(super) fn allocate(&'static self, bytes: usize) -> io::Result<Block> {
+        let len = (bytes as u64).next_multiple_of(ALIGN);
+        let block = self.reserve(len)?;
+        if len < LARGE || self.file.discard(block.range.clone()).is_err() {
+            // SAFETY: the block is mapped for good, and nobody else has it yet.
+            unsafe { block.region.as_mut_slice::<u8>() }.fill(0);
+        }
+        Ok(block)
+    }
+
+    fn reserve(&'static self, len: u64) -> io::Result<Block> {
+        for (index, slot) in self.segments.lock().iter_mut().enumerate() {
+            let bounds = segment_range(index);
+            let segment = match slot {
+                _ if bounds.end - bounds.start < len => continue,
+                Some(segment) => segment,
+                None => {
+                    self.file.grow(bounds.end)?;
+                    let map = self.file.map(bounds.clone())?;
+                    slot.insert(Segment { map, free: RangeAllocator::new(bounds.clone()) })
+                }
+            };
+            if let Ok(range) = segment.free.allocate_range(len) {
+                let start =
+                    segment.map.as_mut_ptr().wrapping_add((range.start - bounds.start) as usize);
+                let region = Region { start, len: len as usize, arena_offset: Some(range.start) };
+                return Ok(Block { arena: self, range, region });
+            }
+        }
+        Err(io::ErrorKind::OutOfMemory.into())
+    }
+}
+
+/// An allocation from the [`Arena`].
+pub(super) struct Block {
+    arena: &'static Arena,
+    range: Range<u64>,
+    region: Region,
+}
+
+impl Block {
+    pub(super) fn region(&self) -> Region {
+        self.region
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.range.end - self.range.start >= LARGE {
+            // On failure the pages merely stay resident.
+            let _ = self.arena.file.discard(self.range.clone());
+        }
+        if let Some(segment) = &mut self.arena.segments.lock()[segment_of(self.range.start)] {
+            segment.free.free_range(self.range.clone());
+        }
+    }
+}
+
+/// A read-only view of another rank's [`Arena`]. No rank ever writes to another's buffers.
+pub(crate) struct PeerArena {
+    file: SharedFile,
+    segments: [OnceLock<MmapRaw>; SEGMENTS],
+}
+
+impl PeerArena {
+    /// Opens `file`, or shares the view that another group already has of it.
+    pub(crate) fn open(file: SharedFile) -> io::Result<Arc<Self>> {
+        /// Views by inode, which an open descriptor keeps from being reused.
+        static OPEN: Mutex<Vec<(u64, Weak<PeerArena>)>> = Mutex::new(Vec::new());
+
+        let inode = rustix::fs::fstat(&file)?.st_ino as u64;
+        let mut open = OPEN.lock();
+        open.retain(|(_, view)| view.strong_count() > 0);
+        let known =
+            open.iter().filter(|(known, _)| *known == inode).find_map(|(_, view)| view.upgrade());
+        Ok(known.unwrap_or_else(|| {
+            let view = Arc::new(Self { file, segments: Default::default() });
+            open.push((inode, Arc::downgrade(&view)));
+            view
+        }))
+    }
+
+    /// The `len` bytes at `offset`, which stay mapped as long as this view lives.
+    pub(crate) fn region(&self, offset: u64, len: usize) -> io::Result<Region> {
+        let outside = || io::Error::other("the peer lent memory outside its arena");
+        let index = segment_of(offset);
+        let slot = self.segments.get(index).ok_or_else(outside)?;
+        let bounds = segment_range(index);
+        if len as u64 > bounds.end - offset {
+            return Err(outside());
+        }
+        let map = match slot.get() {
+            Some(map) => map,
+            None => {
+                let map = self.file.map_read_only(bounds.clone())?;
+                slot.get_or_init(|| map)
+            }
+        };
+        Ok(Region::new(map.as_mut_ptr().wrapping_add((offset - bounds.start) as usize), len))
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    fn arena() -> &'static Arena {
+        Box::leak(Box::new(Arena::new().unwrap()))
+    }
+
+    fn bytes(block: &mut Block) -> &mut [u8] {
+        // SAFETY: the block is borrowed exclusively.
+        unsafe { block.region.as_mut_slice() }
+    }
+
+    #[test]
+    fn segments_tile_the_file() {
+        for index in 0..SEGMENTS {
+            let range = segment_range(index);
+            assert_eq!((segment_of(range.start), segment_of(range.end - 1)), (index, index));
+        }
+    }
+
+    #[test]
+    fn reused_memory_is_zero_again() {
+        let arena = arena();
+        for len in [1, 5000, LARGE as usize + 1, 1, 2 * LARGE as usize] {
+            let mut block = arena.allocate(len).unwrap();
+            assert_eq!(block.range.start, 0);
+            assert!(bytes(&mut block).iter().all(|&byte| byte == 0));
+            bytes(&mut block).fill(0xff);
+        }
+    }
+
+    #[test]
+    fn a_peer_reads_any_segment_and_nothing_beyond() {
+        let arena = arena();
+        let fd = arena.file.as_fd().try_clone_to_owned().unwrap();
+        let view = PeerArena::open(SharedFile::from_peer(fd).unwrap()).unwrap();
+
+        let mut block = arena.allocate(FIRST_SEGMENT as usize + 1).unwrap();
+        bytes(&mut block)[..3].copy_from_slice(b"abc");
+        // SAFETY: nothing writes to the block meanwhile.
+        assert_eq!(unsafe { view.region(block.range.start, 3).unwrap().as_slice::<u8>() }, b"abc");
+
+        assert!(view.region(FIRST_SEGMENT - 1, 2).is_err(), "across two segments");
+        assert!(view.region(segment_range(2).start, 1).is_err(), "past the end of the file");
+        assert!(view.region(u64::MAX, 1).is_err());
+    }
+}

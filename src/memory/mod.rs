@@ -1,0 +1,143 @@
+//! Host memory: who owns it, and how peers on this host see it.
+
+mod arena;
+mod file;
+
+use std::any::Any;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+pub(crate) use self::arena::{Arena, PeerArena};
+pub(crate) use self::file::SharedFile;
+use crate::element::Element;
+use crate::error::{Error, ErrorKind, Result};
+
+/// A range of bytes, with no claim that they are alive or may be touched.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Region {
+    start: *mut u8,
+    len: usize,
+    /// Where the bytes lie in this process's [`Arena`], if they do.
+    arena_offset: Option<u64>,
+}
+
+// SAFETY: a region is only an address. Every access through it is `unsafe`.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(crate) const EMPTY: Self = Self::new(NonNull::<u64>::dangling().as_ptr().cast(), 0);
+
+    pub(crate) const fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len, arena_offset: None }
+    }
+
+    /// The bytes of `data`, for reading only.
+    pub(crate) fn of(data: &[u8]) -> Self {
+        Self::new(data.as_ptr().cast_mut(), data.len())
+    }
+
+    pub(crate) fn of_mut<T: Element>(data: &mut [T]) -> Self {
+        Self::new(data.as_mut_ptr().cast(), size_of_val(data))
+    }
+
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn arena_offset(self) -> Option<u64> {
+        self.arena_offset
+    }
+
+    /// The same bytes, which must be copied to a peer and not lent.
+    pub(crate) fn private(self) -> Self {
+        Self::new(self.start, self.len)
+    }
+
+    #[inline]
+    pub(crate) fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "range outside its region");
+        Self {
+            start: self.start.wrapping_add(range.start),
+            len: range.len(),
+            arena_offset: self.arena_offset.map(|offset| offset + range.start as u64),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The bytes are aligned for `T`, and for `'a` they stay alive and nothing writes to them.
+    pub(crate) unsafe fn as_slice<'a, T: Element>(self) -> &'a [T] {
+        // SAFETY: the caller's promise. Every bit pattern is a valid `Element`.
+        unsafe { std::slice::from_raw_parts(self.start.cast(), self.len / size_of::<T>()) }
+    }
+
+    /// # Safety
+    ///
+    /// The bytes are aligned for `T`, and for `'a` they stay alive and nothing else touches them.
+    pub(crate) unsafe fn as_mut_slice<'a, T: Element>(self) -> &'a mut [T] {
+        // SAFETY: the caller's promise. Every bit pattern is a valid `Element`.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len / size_of::<T>()) }
+    }
+
+    /// Fills this region from `source`, which has the same length.
+    ///
+    /// # Safety
+    ///
+    /// Both are alive, they are the same bytes or disjoint, and nothing else touches this one.
+    pub(crate) unsafe fn copy_from(self, source: Self) {
+        assert_eq!(self.len, source.len);
+        if self.start != source.start {
+            // SAFETY: the caller's promise.
+            unsafe { self.start.copy_from_nonoverlapping(source.start, self.len) }
+        }
+    }
+}
+
+/// Whatever keeps a region alive.
+pub(crate) type Owner = Box<dyn Any + Send>;
+
+/// Takes over the allocation of `data`.
+pub(crate) fn adopt<T: Element>(mut data: Vec<T>) -> (Region, Owner) {
+    let region = Region::new(data.as_mut_ptr().cast(), size_of_val(&data[..]));
+    (region, Box::new(data))
+}
+
+/// Allocates `len` zeros, in shareable memory where the system has it.
+pub(crate) fn zeros<T: Element>(len: usize) -> Result<(Region, Owner)> {
+    let too_large = |why: &str| {
+        Error::new(ErrorKind::Unavailable, format!("cannot allocate {len} x {}: {why}", T::TYPE))
+    };
+    // Shared memory is not accounted for until it is touched, and then the kernel kills.
+    let limit = installed_bytes();
+    let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= limit);
+    let bytes =
+        bytes.ok_or_else(|| too_large(&format!("this host has {limit} bytes of memory")))?;
+
+    match Arena::get() {
+        Some(arena) if bytes > 0 => {
+            let block = arena.allocate(bytes).map_err(|cause| too_large(&cause.to_string()))?;
+            Ok((block.region().slice(0..bytes), Box::new(block)))
+        }
+        _ => bytemuck::try_zeroed_vec::<T>(len).map(adopt).map_err(|()| too_large("out of memory")),
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn installed_bytes() -> usize {
+    static BYTES: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+        let info = rustix::system::sysinfo();
+        ((info.totalram + info.totalswap) as usize).saturating_mul(info.mem_unit as usize)
+    });
+    *BYTES
+}
+
+#[cfg(not(target_os = "linux"))]
+fn installed_bytes() -> usize {
+    isize::MAX as usize
+}

@@ -1,0 +1,263 @@
+//! Collective algorithms as plain data. Plans know no sockets, threads or clocks.
+//!
+//! A plan is one rank's part in a collective: a series of [`Round`]s, computed on demand so that
+//! a plan's size does not grow with the data. In a round each rank sends at most one piece to each
+//! peer, and then takes what it was sent, by copying it or by reducing all pieces in rank order.
+//!
+//! Whoever runs a plan keeps to three rules, and may otherwise go in any order:
+//!
+//! 1. Pieces go to each peer in round order, and not before [`Plan::needs`] rounds are taken.
+//! 2. Rounds are taken in order, each after all of its sends have gone.
+//! 3. A piece may be *lent*, and so read at any time until the peer has taken it, only if
+//!    [`Plan::may_lend`]. The collective is not over while a piece is on loan.
+//!
+//! Room for one piece between two ranks is then enough to rule out deadlock: the lowest round that
+//! is not taken everywhere finds every link empty.
+
+#[cfg(test)]
+mod tests;
+
+/// Shares begin at multiples of this, so that ranks reduce whole elements and whole cache lines.
+const GRAIN: usize = 64;
+
+/// What every rank of a group knows about it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layout {
+    pub(crate) size: usize,
+    /// Whether any two ranks talk over TCP.
+    pub(crate) networked: bool,
+}
+
+impl Layout {
+    /// The most bytes sent to one peer in a round. A round's pieces fit in a core's cache.
+    pub(crate) fn piece(self) -> usize {
+        ((512 << 10) >> self.size.next_power_of_two().ilog2()).clamp(16 << 10, 256 << 10)
+    }
+
+    /// Whether an all-reduce of `bytes` is faster with one exchange of everything than with two
+    /// exchanges of shares.
+    fn prefers_one_exchange(self, bytes: usize) -> bool {
+        let traffic = bytes.saturating_mul(self.size - 1);
+        match self.networked {
+            // Two ranks send the same bytes either way.
+            true => self.size == 2 || traffic <= 96 << 10,
+            false => traffic <= 8 << 10,
+        }
+    }
+}
+
+/// A range of bytes in one of the operation's buffers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Span {
+    /// Which of the operation's buffers.
+    pub(crate) buffer: usize,
+    pub(crate) start: usize,
+    pub(crate) len: usize,
+}
+
+impl Span {
+    pub(crate) const EMPTY: Self = Self { buffer: 0, start: 0, len: 0 };
+
+    /// Part `index`, counting in parts of `len` bytes. The last is short, and later ones empty.
+    #[inline]
+    pub(crate) fn part(self, index: usize, len: usize) -> Self {
+        let skipped = index.saturating_mul(len).min(self.len);
+        Self { start: self.start + skipped, len: len.min(self.len - skipped), ..self }
+    }
+
+    /// The share of `rank` when `size` ranks divide this nearly evenly.
+    fn share(self, rank: usize, size: usize) -> Self {
+        self.part(rank, self.len.div_ceil(size).next_multiple_of(GRAIN))
+    }
+}
+
+/// A span for each rank.
+#[derive(Clone, Debug)]
+pub(crate) enum Parts {
+    /// The same for every rank.
+    Same(Span),
+    /// This for one rank, and nothing for the others.
+    Only(usize, Span),
+    /// Consecutive spans of equal length, of which this is the first.
+    Consecutive(Span),
+    Listed(Vec<Span>),
+}
+
+impl Parts {
+    pub(crate) const NONE: Self = Self::Same(Span::EMPTY);
+
+    #[inline]
+    fn of(&self, rank: usize) -> Span {
+        match *self {
+            Self::Same(span) => span,
+            Self::Only(only, span) if only == rank => span,
+            Self::Only(..) => Span::EMPTY,
+            Self::Consecutive(first) => Span { start: first.start + rank * first.len, ..first },
+            Self::Listed(ref spans) => spans[rank],
+        }
+    }
+
+    fn longest(&self) -> usize {
+        match self {
+            Self::Same(span) | Self::Only(_, span) | Self::Consecutive(span) => span.len,
+            Self::Listed(spans) => spans.iter().map(|span| span.len).max().unwrap_or(0),
+        }
+    }
+}
+
+/// One rank's part in a collective.
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    algorithm: Algorithm,
+    rank: usize,
+    size: usize,
+    piece: usize,
+    rounds: usize,
+}
+
+#[derive(Clone, Debug)]
+enum Algorithm {
+    /// Sends `from` and receives `to`, a piece of each per round.
+    Move { from: Parts, to: Parts },
+    /// Sends `from`, and reduces what arrives `into` one span, a piece per round.
+    Reduce { from: Parts, into: Span },
+    /// For each chunk of one piece per rank: a round in which every rank reduces its share, and
+    /// one in which it collects the other shares. Each rank sends `2 (n - 1) / n` times the data.
+    AllReduce { src: Span, dst: Span },
+}
+
+/// Where a round of [`Algorithm::AllReduce`] stands, with the chunk that it works on.
+enum Phase {
+    Reduce(usize),
+    Collect(usize),
+}
+
+impl Phase {
+    /// Reducing stays one chunk ahead of collecting, so that a peer's share is already there when
+    /// it is wanted, and still in cache: R0, R1, C0, R2, C1, …
+    fn of(round: usize) -> Self {
+        if round == 0 || round % 2 == 1 {
+            Self::Reduce(round.div_ceil(2))
+        } else {
+            Self::Collect(round / 2 - 1)
+        }
+    }
+}
+
+impl Plan {
+    /// Sends `from` and receives `to`: every collective that does no arithmetic.
+    pub(crate) fn exchange(rank: usize, layout: Layout, from: Parts, to: Parts) -> Self {
+        let rounds = pieces(from.longest().max(to.longest()), layout.piece());
+        Self::new(rank, layout, Algorithm::Move { from, to }, rounds)
+    }
+
+    /// Moves no data.
+    pub(crate) fn barrier(rank: usize, layout: Layout) -> Self {
+        Self::exchange(rank, layout, Parts::NONE, Parts::NONE)
+    }
+
+    /// Sends `from` and reduces what every rank sends `into` one span, which may be empty.
+    pub(crate) fn reduce(rank: usize, layout: Layout, from: Parts, into: Span) -> Self {
+        let rounds = pieces(from.longest(), layout.piece());
+        Self::new(rank, layout, Algorithm::Reduce { from, into }, rounds)
+    }
+
+    /// `src` and `dst` are the same span or disjoint. Ranks may differ in that.
+    pub(crate) fn all_reduce(rank: usize, layout: Layout, src: Span, dst: Span) -> Self {
+        if layout.prefers_one_exchange(src.len) {
+            return Self::reduce(rank, layout, Parts::Same(src), dst);
+        }
+        let rounds = 2 * pieces(src.len, layout.piece() * layout.size) + 1;
+        Self::new(rank, layout, Algorithm::AllReduce { src, dst }, rounds)
+    }
+
+    fn new(rank: usize, layout: Layout, algorithm: Algorithm, rounds: usize) -> Self {
+        Self { algorithm, rank, size: layout.size, piece: layout.piece(), rounds }
+    }
+
+    /// At least 1. A peer's plan may have more or fewer, in which the two exchange nothing.
+    pub(crate) fn rounds(&self) -> usize {
+        self.rounds
+    }
+
+    /// About how many bytes this rank exchanges with its busiest peer.
+    pub(crate) fn volume(&self) -> usize {
+        self.rounds * self.piece
+    }
+
+    /// How many rounds must be taken before the pieces of `round` exist.
+    #[inline]
+    pub(crate) fn needs(&self, round: usize) -> usize {
+        match (&self.algorithm, Phase::of(round)) {
+            (Algorithm::AllReduce { .. }, Phase::Collect(chunk)) => (2 * chunk).max(1),
+            _ => 0,
+        }
+    }
+
+    /// False if this rank overwrites what it sends without hearing that the peer has taken it.
+    #[inline]
+    pub(crate) fn may_lend(&self) -> bool {
+        !matches!(self.algorithm, Algorithm::Reduce { from: Parts::Same(src), into } if src == into)
+    }
+
+    /// What goes to `peer` in `round`. What a rank sends to itself is its own contribution.
+    #[inline]
+    pub(crate) fn sends(&self, round: usize, peer: usize) -> Span {
+        match (&self.algorithm, Phase::of(round)) {
+            (Algorithm::Move { from, .. } | Algorithm::Reduce { from, .. }, _) => {
+                from.of(peer).part(round, self.piece)
+            }
+            (Algorithm::AllReduce { src, .. }, Phase::Reduce(chunk)) => {
+                self.share(*src, chunk, peer)
+            }
+            (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
+                self.share(*dst, chunk, self.rank)
+            }
+        }
+    }
+
+    /// What becomes of the piece that `peer` sends in `round`. If the span is empty, none comes.
+    #[inline]
+    pub(crate) fn takes(&self, round: usize, peer: usize) -> Span {
+        match (&self.algorithm, Phase::of(round)) {
+            (Algorithm::Move { to, .. }, _) => to.of(peer).part(round, self.piece),
+            (Algorithm::Reduce { into, .. }, _) => into.part(round, self.piece),
+            (Algorithm::AllReduce { dst, .. }, Phase::Reduce(chunk)) => {
+                self.share(*dst, chunk, self.rank)
+            }
+            (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
+                self.share(*dst, chunk, peer)
+            }
+        }
+    }
+
+    /// How the pieces of `round` are taken.
+    #[inline]
+    pub(crate) fn round(&self, round: usize) -> Round {
+        match (&self.algorithm, Phase::of(round)) {
+            (Algorithm::Move { .. }, _) | (Algorithm::AllReduce { .. }, Phase::Collect(_)) => {
+                Round::Copy
+            }
+            _ => Round::Reduce,
+        }
+    }
+
+    fn share(&self, whole: Span, chunk: usize, rank: usize) -> Span {
+        whole.part(chunk, self.piece * self.size).share(rank, self.size)
+    }
+}
+
+/// How the pieces of a round are taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Round {
+    /// Each is copied to a span of its own.
+    Copy,
+    /// One from every rank is reduced, in rank order, into one span.
+    Reduce,
+}
+
+/// How many pieces `len` bytes take. Even no bytes take one.
+#[inline]
+fn pieces(len: usize, piece: usize) -> usize {
+    if len <= piece { 1 } else { len.div_ceil(piece) }
+}

@@ -1,0 +1,70 @@
+//! Several operations as one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Accesses, Drive, Executor, Node, Order, Task, Work};
+use crate::call::OpKind;
+
+/// Joins `members`, which all run on `executor`, and queues the whole on `stream`.
+///
+/// The batch fails as soon as a member does, and otherwise succeeds when all have retired.
+pub(crate) fn batch(
+    kind: OpKind,
+    members: Vec<Arc<Node>>,
+    executor: Arc<dyn Executor>,
+    stream: Option<Arc<Order>>,
+) -> Work {
+    let sequence = members.first().map_or(0, |first| first.sequence);
+    let batch = Arc::new(Batch { members, executor });
+    let task = Task::new(kind, sequence, Some(batch.clone()), Accesses::new(), None, |node| {
+        for member in &batch.members {
+            member.answer_to(node);
+            node.link_after(member);
+        }
+        if let Some(stream) = &stream {
+            stream.append(node);
+        }
+    });
+    let work = task.work();
+    // A member's error may still be on its way to the batch when the member retires.
+    task.finish_when_ready(move || batch.members.iter().try_for_each(|member| member.check()));
+    work
+}
+
+/// Passes what is asked of the batch on to its members.
+struct Batch {
+    members: Vec<Arc<Node>>,
+    executor: Arc<dyn Executor>,
+}
+
+impl Batch {
+    fn each(&self, ask: impl Fn(&dyn Executor, &Node)) {
+        // Last first, so that withdrawing one member never lets the next begin.
+        for member in self.members.iter().rev() {
+            if let Some(executor) = &member.executor {
+                ask(&**executor, member);
+            }
+        }
+    }
+}
+
+impl Executor for Batch {
+    fn ready(&self, _node: &Node, _by_sibling: bool) {}
+
+    fn drive(&self, node: &Node) -> Drive {
+        self.executor.drive(node)
+    }
+
+    fn hand_off(&self) {
+        self.executor.hand_off();
+    }
+
+    fn cancel(&self, _node: &Node) {
+        self.each(|executor, member| executor.cancel(member));
+    }
+
+    fn set_deadline(&self, _node: &Node, limit: Duration) {
+        self.each(|executor, member| executor.set_deadline(member, limit));
+    }
+}

@@ -1,0 +1,237 @@
+//! One operation's place in the dependency graph.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::task::{Context, Poll};
+
+use event_listener::{Event, EventListener};
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+
+use super::task::Parked;
+use super::{Drive, Executor};
+use crate::call::OpKind;
+use crate::error::{Error, Result};
+
+/// The steps by which a node ends. See the [parent module](super).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Milestone {
+    Reported = 1,
+    Retired = 2,
+}
+
+/// Set in `Node::state`, beside the milestones, when the result is an error.
+const FAILED: u8 = 4;
+
+pub(super) type Dependents = SmallVec<[Arc<Node>; 2]>;
+
+/// The state that an operation's task, handles and neighbours share.
+pub(crate) struct Node {
+    pub(crate) kind: OpKind,
+    pub(crate) sequence: u64,
+    /// `None` for a marker, which ends by itself as soon as it is ready.
+    pub(super) executor: Option<Arc<dyn Executor>>,
+    /// Unretired predecessors, plus one until all of them are known. Decrements release and
+    /// `is_ready` acquires, so a task sees what its predecessors wrote.
+    blockers: AtomicUsize,
+    /// Milestones reached. Stored with `inner` held and releasing; `has` acquires.
+    state: AtomicU8,
+    inner: Mutex<Inner>,
+    changed: Event,
+}
+
+#[derive(Default)]
+struct Inner {
+    error: Option<Error>,
+    dependents: Dependents,
+    /// A batch that fails as soon as this node does.
+    parent: Option<Arc<Node>>,
+    /// The task, if it ended before it was ready.
+    parked: Option<Box<Parked>>,
+    /// Whether anyone ever listened. Notifying is too slow to do for nobody.
+    watched: bool,
+}
+
+impl Node {
+    /// A node that stays blocked until [`unblock`](Self::unblock) is called once.
+    pub(super) fn new(
+        kind: OpKind,
+        sequence: u64,
+        executor: Option<Arc<dyn Executor>>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            kind,
+            sequence,
+            executor,
+            blockers: AtomicUsize::new(1),
+            state: AtomicU8::new(0),
+            inner: Mutex::default(),
+            changed: Event::new(),
+        })
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.blockers.load(Acquire) == 0
+    }
+
+    pub(crate) fn has(&self, milestone: Milestone) -> bool {
+        self.state.load(Acquire) & milestone as u8 != 0
+    }
+
+    /// The reported error, if there is one yet.
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.state.load(Acquire) & FAILED {
+            0 => Ok(()),
+            _ => self.inner.lock().error.clone().map_or(Ok(()), Err),
+        }
+    }
+
+    pub(super) fn shares_executor_with(&self, other: &Self) -> bool {
+        matches!((&self.executor, &other.executor), (Some(a), Some(b)) if Arc::ptr_eq(a, b))
+    }
+
+    /// Holds this node back until `earlier` retires.
+    #[inline]
+    pub(crate) fn after(self: &Arc<Self>, earlier: &Node) {
+        // Whoever waits for this node will not drive another executor.
+        if self.link_after(earlier)
+            && !self.shares_executor_with(earlier)
+            && let Some(executor) = &earlier.executor
+        {
+            executor.hand_off();
+        }
+    }
+
+    /// Adds the edge alone, and says whether one was needed.
+    pub(super) fn link_after(self: &Arc<Self>, earlier: &Node) -> bool {
+        if earlier.has(Milestone::Retired) || std::ptr::eq(&**self, earlier) {
+            return false;
+        }
+        let mut inner = earlier.inner.lock();
+        let repeated = inner.dependents.last().is_some_and(|last| Arc::ptr_eq(last, self));
+        if repeated || earlier.has(Milestone::Retired) {
+            return false;
+        }
+        self.blockers.fetch_add(1, Relaxed);
+        inner.dependents.push(self.clone());
+        true
+    }
+
+    /// Removes one blocker, and says whether it was the last.
+    pub(super) fn unblock(&self) -> bool {
+        self.blockers.fetch_sub(1, AcqRel) == 1
+    }
+
+    /// Keeps `parked` until the node is ready, or gives it back if it already is.
+    pub(super) fn park(&self, parked: Box<Parked>) -> Option<Box<Parked>> {
+        // Whoever removes the last blocker takes this lock afterwards, in `unpark`.
+        let mut inner = self.inner.lock();
+        if self.is_ready() {
+            return Some(parked);
+        }
+        inner.parked = Some(parked);
+        None
+    }
+
+    pub(super) fn unpark(&self) -> Option<Box<Parked>> {
+        self.inner.lock().parked.take()
+    }
+
+    /// Makes this node's failure, past or future, fail `parent` too.
+    pub(super) fn answer_to(&self, parent: &Arc<Node>) {
+        let mut inner = self.inner.lock();
+        match inner.error.clone() {
+            Some(error) => {
+                drop(inner);
+                parent.report(Err(error));
+            }
+            None if self.has(Milestone::Reported) => {}
+            None => inner.parent = Some(parent.clone()),
+        }
+    }
+
+    /// Publishes `result`, unless the node already has one.
+    pub(crate) fn report(&self, result: Result<()>) {
+        let mut inner = self.inner.lock();
+        if self.has(Milestone::Reported) {
+            return;
+        }
+        inner.error = result.err();
+        let failure = inner.parent.take().zip(inner.error.clone());
+        let failed = if inner.error.is_some() { FAILED } else { 0 };
+        self.publish(inner, Milestone::Reported as u8 | failed);
+        if let Some((parent, error)) = failure {
+            parent.report(Err(error));
+        }
+    }
+
+    /// Retires the node and returns those that waited for it. With no result yet, it succeeds.
+    ///
+    /// Does nothing if the node has failed and `even_if_failed` is false.
+    pub(super) fn retire(&self, even_if_failed: bool) -> Option<Dependents> {
+        let mut inner = self.inner.lock();
+        if inner.error.is_some() && !even_if_failed {
+            return None;
+        }
+        inner.parent = None;
+        let dependents = std::mem::take(&mut inner.dependents);
+        self.publish(inner, Milestone::Reported as u8 | Milestone::Retired as u8);
+        Some(dependents)
+    }
+
+    fn publish(&self, inner: MutexGuard<'_, Inner>, bits: u8) {
+        self.state.store(self.state.load(Relaxed) | bits, Release);
+        let watched = inner.watched;
+        drop(inner);
+        if watched {
+            self.changed.notify(usize::MAX);
+        }
+    }
+
+    /// Listens for the next change, unless `milestone` has been reached.
+    fn listen(&self, milestone: Milestone) -> Option<EventListener> {
+        let mut inner = self.inner.lock();
+        inner.watched = true;
+        (!self.has(milestone)).then(|| self.changed.listen())
+    }
+}
+
+/// A future that drives a node to a milestone. It can be polled again once it is ready.
+pub(crate) struct Reached {
+    pub(super) node: Arc<Node>,
+    milestone: Milestone,
+    listener: Option<EventListener>,
+}
+
+impl Reached {
+    pub(crate) fn new(node: Arc<Node>, milestone: Milestone) -> Self {
+        Self { node, milestone, listener: None }
+    }
+}
+
+impl Future for Reached {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let Self { node, milestone, listener } = &mut *self;
+        if !node.has(*milestone)
+            && let Some(executor) = &node.executor
+            && executor.drive(node) == Drive::Again
+            && !node.has(*milestone)
+        {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        while !node.has(*milestone) {
+            *listener = listener.take().or_else(|| node.listen(*milestone));
+            if let Some(listener) = listener {
+                std::task::ready!(Pin::new(listener).poll(cx));
+            }
+            *listener = None;
+        }
+        Poll::Ready(())
+    }
+}

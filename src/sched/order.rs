@@ -1,0 +1,95 @@
+//! Stream order: each node comes after the one before.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::{Accesses, Executor, Node, Task};
+use crate::call::OpKind;
+use crate::error::{Error, Result};
+
+/// The end of a stream's queue, and whether the stream has failed.
+#[derive(Default)]
+pub(crate) struct Order {
+    tail: Mutex<Tail>,
+    failure: OnceLock<Error>,
+}
+
+#[derive(Default)]
+struct Tail {
+    node: Option<Arc<Node>>,
+    /// How many tasks the stream's own executor has been given.
+    tasks: u64,
+}
+
+impl Tail {
+    fn append(&mut self, node: &Arc<Node>) {
+        if let Some(earlier) = self.node.replace(node.clone()) {
+            node.after(&earlier);
+        }
+    }
+}
+
+impl Order {
+    /// The stream's failure, as far as its queue has run.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Queues a task for the stream's own executor. Sequence numbers follow queue order.
+    pub(crate) fn task(
+        self: &Arc<Self>,
+        kind: OpKind,
+        executor: Arc<dyn Executor>,
+        accesses: Accesses,
+    ) -> Task {
+        let mut tail = self.tail.lock();
+        tail.tasks += 1;
+        Task::new(kind, tail.tasks, Some(executor), accesses, Some(self.clone()), |node| {
+            tail.append(node)
+        })
+    }
+
+    /// Queues a node that something else runs.
+    pub(crate) fn append(&self, node: &Arc<Node>) {
+        self.tail.lock().append(node);
+    }
+
+    /// Holds `node` behind what is queued, without making later work wait for it.
+    pub(crate) fn precede(&self, node: &Arc<Node>) {
+        if let Some(earlier) = &self.tail.lock().node {
+            node.after(earlier);
+        }
+    }
+
+    /// Queues a marker that calls `reached` and ends with the stream's state at that point.
+    pub(crate) fn mark(self: &Arc<Self>, reached: impl FnOnce() + Send + 'static) -> Arc<Node> {
+        let task = self.marker(None);
+        let (node, order) = (task.node().clone(), self.clone());
+        task.finish_when_ready(move || {
+            reached();
+            order.check()
+        });
+        node
+    }
+
+    /// Holds the stream until `gate` retires. If that fails, so does the stream, for good.
+    pub(crate) fn block_on(self: &Arc<Self>, gate: Arc<Node>) {
+        let order = self.clone();
+        self.marker(Some(&gate)).finish_when_ready(move || {
+            if let Err(cause) = gate.check() {
+                order.failure.get_or_init(|| cause);
+            }
+            order.check()
+        });
+    }
+
+    fn marker(&self, gate: Option<&Node>) -> Task {
+        Task::new(OpKind::Launch, 0, None, Accesses::new(), None, |node| {
+            self.append(node);
+            if let Some(gate) = gate {
+                node.after(gate);
+            }
+        })
+    }
+}

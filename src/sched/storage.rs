@@ -1,0 +1,238 @@
+//! A buffer's memory, with who is using each range and which ranges hold failed results.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::range_map::RangeMap;
+use super::{Milestone, Node, Reached};
+use crate::error::{Error, Result};
+use crate::memory::{Owner, Region};
+
+/// What a buffer holds where operations on it failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Contents {
+    /// What it held before: the failed operations wrote nothing.
+    Intact,
+    /// Any mixture of old, new and partial values.
+    Undefined,
+}
+
+/// How an operation uses a range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Read,
+    /// Overwrites all of it, whatever it held.
+    Write,
+    ReadWrite,
+}
+
+pub(crate) type Accesses = SmallVec<[Access; 2]>;
+
+/// One operation's use of one range. It keeps the memory alive.
+pub struct Access {
+    storage: Arc<Storage>,
+    bytes: Range<usize>,
+    mode: Mode,
+}
+
+/// The memory behind a buffer.
+pub(crate) struct Storage {
+    region: Region,
+    owner: Mutex<Option<Owner>>,
+    users: Mutex<Ledger>,
+    marks: Mutex<RangeMap<Option<Mark>>>,
+    /// Whether `marks` has entries. A mark matters only to nodes that come after the one that set
+    /// it, so the graph's own ordering makes it visible.
+    marked: AtomicBool,
+}
+
+/// Left on a range by an operation that failed to write it.
+#[derive(Clone)]
+struct Mark {
+    cause: Error,
+    contents: Contents,
+}
+
+#[derive(Default)]
+struct Ledger {
+    ranges: RangeMap<Users>,
+    /// Retired entries are swept out whenever there are this many.
+    sweep_at: usize,
+}
+
+/// The last writer of a range, and the readers since.
+#[derive(Clone, Default)]
+struct Users {
+    writer: Option<Arc<Node>>,
+    readers: Vec<Arc<Node>>,
+}
+
+impl Users {
+    fn all(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.writer.iter().chain(&self.readers)
+    }
+
+    fn are_busy(&self) -> bool {
+        self.all().any(|node| !node.has(Milestone::Retired))
+    }
+
+    fn add_reader(&mut self, node: &Arc<Node>) {
+        if let Some(writer) = &self.writer {
+            node.after(writer);
+        }
+        if self.readers.len() == self.readers.capacity() {
+            self.readers.retain(|reader| !reader.has(Milestone::Retired));
+            // Leave as much room as is in use, so that sweeps stay rare.
+            self.readers.reserve(self.readers.len());
+        }
+        self.readers.push(node.clone());
+    }
+
+    fn precede(&self, node: &Arc<Node>) {
+        self.all().for_each(|earlier| node.after(earlier));
+    }
+
+    fn add_writer(&mut self, node: &Arc<Node>) {
+        self.precede(node);
+        self.readers.clear();
+        self.writer = Some(node.clone());
+    }
+}
+
+impl Ledger {
+    fn add(&mut self, bytes: Range<usize>, mode: Mode, node: &Arc<Node>) {
+        let add = if mode == Mode::Read { Users::add_reader } else { Users::add_writer };
+        if let Some(users) = self.ranges.exact(&bytes) {
+            return add(users, node);
+        }
+        if self.ranges.len() >= self.sweep_at {
+            self.ranges.retain_in(0..usize::MAX, Users::are_busy);
+            self.sweep_at = 64.max(2 * self.ranges.len());
+        }
+        // Merge what can be merged, or the range would stay in pieces.
+        self.ranges.retain_in(bytes.clone(), |users| {
+            if mode != Mode::Read {
+                users.precede(node);
+            }
+            mode == Mode::Read && users.are_busy()
+        });
+        self.ranges.update(bytes, |users| add(users, node));
+    }
+}
+
+impl Storage {
+    /// Without an `owner`, the caller must keep `region` alive until every access has retired.
+    pub(crate) fn new(region: Region, owner: Option<Owner>) -> Arc<Self> {
+        Arc::new(Self {
+            region,
+            owner: Mutex::new(owner),
+            users: Mutex::default(),
+            marks: Mutex::default(),
+            marked: AtomicBool::new(false),
+        })
+    }
+
+    pub(crate) fn region(&self) -> Region {
+        self.region
+    }
+
+    /// Takes the memory away. Every access must have retired, and there must be no later one.
+    pub(crate) fn take_owner(&self) -> Option<Owner> {
+        self.owner.lock().take()
+    }
+
+    /// Waits for the queued work that conflicts with using all of the memory in `mode`.
+    pub(crate) async fn quiesce(&self, mode: Mode) {
+        let mut pending = Vec::new();
+        for users in self.users.lock().ranges.values() {
+            let readers = if mode == Mode::Read { &[][..] } else { &users.readers };
+            let nodes = users.writer.iter().chain(readers);
+            pending.extend(nodes.filter(|node| !node.has(Milestone::Retired)).cloned());
+        }
+        for node in pending {
+            Reached::new(node, Milestone::Retired).await;
+        }
+    }
+
+    /// The cause of the first mark in `bytes`.
+    #[inline]
+    pub(crate) fn check(&self, bytes: Range<usize>) -> Result<()> {
+        if !self.marked.load(Relaxed) || bytes.is_empty() {
+            return Ok(());
+        }
+        match self.marks.lock().first_in(bytes) {
+            Some(Some(mark)) => Err(mark.cause.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Removes every mark. No access may be pending.
+    pub(crate) fn clear_marks(&self) -> Contents {
+        let marks = std::mem::take(&mut *self.marks.lock());
+        self.marked.store(false, Relaxed);
+        let intact = marks.values().flatten().all(|mark| mark.contents == Contents::Intact);
+        if intact { Contents::Intact } else { Contents::Undefined }
+    }
+}
+
+impl Access {
+    #[inline]
+    pub(crate) fn new(storage: &Arc<Storage>, bytes: Range<usize>, mode: Mode) -> Self {
+        Self { storage: storage.clone(), bytes, mode }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    #[inline]
+    pub(crate) fn region(&self) -> Region {
+        self.storage.region.slice(self.bytes.clone())
+    }
+
+    /// Orders `node` after the earlier accesses that conflict with this one.
+    pub(super) fn enqueue(&self, node: &Arc<Node>) {
+        if !self.bytes.is_empty() {
+            self.storage.users.lock().add(self.bytes.clone(), self.mode, node);
+        }
+    }
+
+    #[inline]
+    pub(super) fn check(&self) -> Result<()> {
+        if self.mode == Mode::Write { Ok(()) } else { self.storage.check(self.bytes.clone()) }
+    }
+
+    pub(super) fn may_be_marked(&self) -> bool {
+        self.storage.marked.load(Relaxed)
+    }
+
+    /// Marks the range if the operation failed to write it, and clears it if it succeeded.
+    pub(super) fn settle(&self, result: &Result<()>, contents: Contents) {
+        if self.mode == Mode::Read || self.bytes.is_empty() {
+            return;
+        }
+        let mut marks = self.storage.marks.lock();
+        match result {
+            Ok(()) => marks.retain_in(self.bytes.clone(), |_| false),
+            Err(cause) => marks.update(self.bytes.clone(), |mark| {
+                let first = mark.get_or_insert_with(|| Mark { cause: cause.clone(), contents });
+                if contents == Contents::Undefined {
+                    first.contents = contents;
+                }
+            }),
+        }
+        self.storage.marked.store(marks.len() > 0, Relaxed);
+    }
+}
+
+impl std::fmt::Debug for Access {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?} of bytes {:?}", self.mode, self.bytes)
+    }
+}

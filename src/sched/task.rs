@@ -1,0 +1,138 @@
+//! The right, and the duty, to run one operation.
+
+use std::sync::Arc;
+
+use super::node::Dependents;
+use super::{Accesses, Contents, Executor, Node, Order, Work};
+use crate::call::OpKind;
+use crate::error::{Error, Result};
+use crate::memory::Region;
+
+/// An operation as its back end holds it. It keeps the operation's memory alive.
+#[must_use = "a task that is never finished blocks its buffers for good"]
+pub(crate) struct Task {
+    node: Arc<Node>,
+    accesses: Accesses,
+    stream: Option<Arc<Order>>,
+}
+
+/// A task that will end, with no help from its executor, when it becomes ready.
+pub(super) struct Parked {
+    task: Task,
+    result: Box<dyn FnOnce() -> Result<()> + Send>,
+}
+
+impl Task {
+    /// Queues an operation behind those that conflict with `accesses`.
+    ///
+    /// `place` adds any other edges. The executor is told when the task becomes ready, but not if
+    /// it is ready from the start.
+    #[inline]
+    pub(crate) fn new(
+        kind: OpKind,
+        sequence: u64,
+        executor: Option<Arc<dyn Executor>>,
+        accesses: Accesses,
+        stream: Option<Arc<Order>>,
+        place: impl FnOnce(&Arc<Node>),
+    ) -> Self {
+        let node = Node::new(kind, sequence, executor);
+        for access in &accesses {
+            access.enqueue(&node);
+        }
+        place(&node);
+        node.unblock();
+        Self { node, accesses, stream }
+    }
+
+    pub(crate) fn node(&self) -> &Arc<Node> {
+        &self.node
+    }
+
+    pub(crate) fn work(&self) -> Work {
+        Work::new(self.node.clone())
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.node.is_ready()
+    }
+
+    /// The memory of the access at `index`. See the [parent module](super) for when to touch it.
+    #[inline]
+    pub(crate) fn region(&self, index: usize) -> Region {
+        self.accesses[index].region()
+    }
+
+    /// Whether a ready task may run: its stream has not failed, and nothing it reads is marked.
+    #[inline]
+    pub(crate) fn check_inputs(&self) -> Result<()> {
+        if let Some(stream) = &self.stream {
+            stream.check()?;
+        }
+        self.accesses.iter().try_for_each(|access| access.check())
+    }
+
+    /// Ends a task that has run.
+    #[inline]
+    pub(crate) fn finish(self, result: Result<()>) {
+        debug_assert!(self.is_ready());
+        release(self.retire(result, Contents::Undefined));
+    }
+
+    /// Ends a task that wrote nothing and may not be ready. The error is reported at once, and
+    /// the task retires in its turn.
+    pub(crate) fn withdraw(self, error: Error) {
+        self.node.report(Err(error.clone()));
+        self.finish_when_ready(|| Err(error));
+    }
+
+    /// Ends a task that writes nothing, with what `result` returns once the task is ready.
+    pub(crate) fn finish_when_ready(self, result: impl FnOnce() -> Result<()> + Send + 'static) {
+        let node = self.node.clone();
+        if let Some(parked) = node.park(Box::new(Parked { task: self, result: Box::new(result) })) {
+            release(parked.retire());
+        }
+    }
+
+    /// Records the result on the written ranges and lets go of them. `left` is what they hold if
+    /// the task has failed.
+    fn retire(self, result: Result<()>, left: Contents) -> (Arc<Node>, Dependents) {
+        let Self { node, accesses, .. } = self;
+        if result.is_ok()
+            && !accesses.iter().any(|access| access.may_be_marked())
+            && let Some(dependents) = node.retire(false)
+        {
+            return (node, dependents);
+        }
+        // A deadline may have been reported meanwhile, and the first result stands.
+        node.report(result);
+        let result = node.check();
+        for access in &accesses {
+            access.settle(&result, left);
+        }
+        let dependents = node.retire(true).unwrap_or_default();
+        (node, dependents)
+    }
+}
+
+impl Parked {
+    fn retire(self) -> (Arc<Node>, Dependents) {
+        self.task.retire((self.result)(), Contents::Intact)
+    }
+}
+
+/// Unblocks the dependents of a retired node. Chains of parked tasks unwind without recursion.
+fn release(retired: (Arc<Node>, Dependents)) {
+    let mut backlog = Vec::new();
+    let mut next = Some(retired);
+    while let Some((retired, dependents)) = next {
+        for node in dependents.into_iter().filter(|node| node.unblock()) {
+            if let Some(parked) = node.unpark() {
+                backlog.push(parked.retire());
+            } else if let Some(executor) = &node.executor {
+                executor.ready(&node, node.shares_executor_with(&retired));
+            }
+        }
+        next = backlog.pop();
+    }
+}

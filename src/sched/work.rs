@@ -1,0 +1,193 @@
+//! The handle to a running operation.
+
+use std::fmt;
+use std::future::Future;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::future::{Either, select};
+
+use super::{Milestone, Node, Reached};
+use crate::call::OpKind;
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime;
+
+/// An operation that has started. Await it for its result.
+///
+/// ```
+/// # use async_ccl::Device;
+/// # futures::executor::block_on(async {
+/// let device = Device::host();
+/// let mut ones = device.zeros::<f32>(4)?;
+/// let work = device.stream()?.fill(&mut ones, 1.0); // already under way
+/// work.await?;
+/// assert_eq!(ones.read().await?, [1.0; 4]);
+/// # async_ccl::Result::Ok(()) }).unwrap();
+/// ```
+///
+/// The operation advances whether or not anyone polls it, on any executor or none. `Ok` means
+/// that it has finished and its result is in the buffer. Every clone, and every later poll, gives
+/// the same result.
+///
+/// # Cancel safety
+///
+/// Dropping or forgetting a `Work` only stops waiting: the operation carries on and keeps its
+/// buffers alive. If it then fails, the error reaches whatever next reads the ranges it writes.
+/// To stop the operation, see [`cancel`](Self::cancel) and [`deadline`](Self::deadline).
+pub struct Work(Reached);
+
+impl Work {
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self(Reached::new(node, Milestone::Reported))
+    }
+
+    pub(crate) fn node(&self) -> &Arc<Node> {
+        &self.0.node
+    }
+
+    /// What the operation does.
+    pub fn kind(&self) -> OpKind {
+        self.node().kind
+    }
+
+    /// The operation's number, as in the `#42` of error messages.
+    ///
+    /// A group's collectives count from 1, alike on every rank. Its sends and receives have a count
+    /// of their own, and so has each stream. A batch has the number of its first member.
+    pub fn sequence(&self) -> u64 {
+        self.node().sequence
+    }
+
+    /// Whether the operation has a result, good or bad.
+    pub fn is_completed(&self) -> bool {
+        self.node().has(Milestone::Reported)
+    }
+
+    /// Waits for the result, for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::WaitElapsed`] if time runs out first. The operation carries on, its group is
+    /// unharmed, and you can wait again.
+    pub async fn wait_timeout(&self, timeout: Duration) -> Result<()> {
+        let name = || format!("{} #{}", self.kind(), self.sequence());
+        within(timeout, self.clone(), name).await
+    }
+
+    /// The blocking form of [`wait_timeout`](Self::wait_timeout).
+    pub fn blocking_wait_timeout(&self, timeout: Duration) -> Result<()> {
+        runtime::block_on(self.wait_timeout(timeout))
+    }
+
+    /// Blocks this thread until the operation has a result: the blocking `.await`.
+    pub fn synchronize(&self) -> Result<()> {
+        runtime::block_on(self.clone())
+    }
+
+    /// Ends the operation with [`ErrorKind::DeadlineExceeded`] if it takes longer than `limit`,
+    /// counted from when it is ready to run on this rank. This replaces the group's deadline.
+    ///
+    /// A group operation that passes its deadline fails the group on every rank, and the error
+    /// names the ranks that were absent. A launched closure cannot be interrupted: the error comes
+    /// on time, and its buffers stay busy until it returns.
+    pub fn deadline(self, limit: Duration) -> Work {
+        if let Some(executor) = &self.node().executor {
+            executor.set_deadline(self.node(), limit);
+        }
+        self
+    }
+
+    /// Asks for the operation to be withdrawn. Await it to learn whether it was.
+    ///
+    /// | The operation | Its result | The group |
+    /// |---|---|---|
+    /// | Stream work that has not begun; an unmatched send or receive | `Cancelled` | unharmed |
+    /// | A collective that some rank has not entered | `Cancelled` on every rank | unharmed |
+    /// | Under way everywhere, or finished | its own | unharmed |
+    /// | A collective whose missing ranks do not answer within 2 s | `Cancelled` | fails |
+    ///
+    /// A rank that is late for a withdrawn collective must still make a call in that turn.
+    pub fn cancel(&self) {
+        if !self.node().has(Milestone::Retired)
+            && let Some(executor) = &self.node().executor
+        {
+            executor.cancel(self.node());
+        }
+    }
+
+    /// Wraps this in a future that [cancels](Self::cancel) the operation when it is dropped.
+    pub fn cancel_on_drop(self) -> CancelOnDrop {
+        CancelOnDrop(self)
+    }
+}
+
+impl Future for Work {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.0).poll(cx).map(|()| self.node().check())
+    }
+}
+
+impl Clone for Work {
+    fn clone(&self) -> Self {
+        Self::new(self.node().clone())
+    }
+}
+
+impl fmt::Debug for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Work")
+            .field("kind", &self.kind())
+            .field("sequence", &self.sequence())
+            .field("result", &self.is_completed().then(|| self.node().check()))
+            .finish()
+    }
+}
+
+/// A [`Work`] that is cancelled when this is dropped, as when it loses a `select!`.
+///
+/// Made by [`Work::cancel_on_drop`].
+#[derive(Debug)]
+#[must_use = "dropping this cancels the operation"]
+pub struct CancelOnDrop(Work);
+
+impl Future for CancelOnDrop {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.0).poll(cx)
+    }
+}
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel();
+    }
+}
+
+/// Waits for `future`, which is called `name`, for at most `timeout`.
+pub(crate) async fn within(
+    timeout: Duration,
+    future: impl Future<Output = Result<()>>,
+    name: impl FnOnce() -> String,
+) -> Result<()> {
+    let start = Instant::now();
+    // The timer is set only if the first poll is not enough.
+    let timer = async {
+        match timeout.checked_sub(start.elapsed()) {
+            Some(left) => runtime::sleep(left).await,
+            None => Ok(()),
+        }
+    };
+    match select(pin!(future), pin!(timer)).await {
+        Either::Left((result, _)) => result,
+        Either::Right((slept, _)) => {
+            slept?;
+            let message = format!("{} is still running after a wait of {timeout:?}", name());
+            Err(Error::new(ErrorKind::WaitElapsed, message))
+        }
+    }
+}

@@ -1,0 +1,235 @@
+//! How a rank can be reached, and what that means for a pair of ranks.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+use socket2::{SockAddr, Socket, Type};
+
+use super::Transport;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Arena;
+
+const BACKLOG: i32 = 4096;
+
+/// What a rank tells the others about itself when a group forms.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Card {
+    /// Random, and so unique to this rank and this group.
+    pub(crate) nonce: u128,
+    host_name: String,
+    pid: u32,
+    /// Random, and the same for all ranks of a process.
+    process: u128,
+    /// `None` where it cannot be told.
+    machine: Option<Machine>,
+    /// A bit for each core that the rank may run on, folded to 256.
+    cores: [u64; 4],
+    pub(super) tcp: SocketAddr,
+    offers_shm: bool,
+    insists_on_shm: bool,
+}
+
+/// Equal for ranks that can reach each other's abstract sockets and may share memory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Machine {
+    boot: u128,
+    network: u64,
+    user: u32,
+}
+
+impl Card {
+    /// No encoded card is longer.
+    pub(crate) const MAX_BYTES: usize = 512;
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a card is plain data")
+    }
+
+    pub(crate) fn decode(rank: usize, bytes: &[u8]) -> Result<Self> {
+        postcard::from_bytes(bytes).map_err(|cause| {
+            Error::blaming(
+                ErrorKind::Mismatch,
+                [rank],
+                format!("the address of rank {rank} is unreadable: {cause}"),
+            )
+        })
+    }
+
+    /// Such as `rank 2 (host node7, pid 811)`.
+    pub(crate) fn describe(&self, rank: usize) -> String {
+        format!("rank {rank} (host {}, pid {})", self.host_name, self.pid)
+    }
+
+    pub(crate) fn shares_process_with(&self, other: &Self) -> bool {
+        (self.process, self.pid) == (other.process, other.pid)
+    }
+
+    /// Whether the pair uses shared memory. Both come to the same answer.
+    pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
+        let near = self.shares_process_with(other)
+            || (self.machine.is_some() && self.machine == other.machine);
+        self.offers_shm && other.offers_shm && near
+    }
+
+    /// Checks that every rank can have the transport that it asked for.
+    pub(crate) fn check_transports(cards: &[Self]) -> Result<()> {
+        for (rank, card) in cards.iter().enumerate().filter(|(_, card)| card.insists_on_shm) {
+            if let Some(peer) = cards.iter().position(|other| !card.shares_memory_with(other)) {
+                let why = match cards[peer].offers_shm {
+                    true => "is on another host, in another network namespace or of another user",
+                    false => "asked for TCP or has no shared memory",
+                };
+                let message = format!("rank {rank} asked for shared memory, but rank {peer} {why}");
+                return Err(Error::blaming(ErrorKind::Unavailable, [peer], message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the ranks on this one's machine outnumber the cores that they may use.
+    pub(crate) fn is_crowded_among(&self, cards: &[Self]) -> bool {
+        let boot = |card: &Self| card.machine.as_ref().map(|machine| machine.boot);
+        let near = || cards.iter().filter(|card| boot(card) == boot(self));
+        let cores = (0..self.cores.len())
+            .map(|word| near().fold(0, |all, card| all | card.cores[word]).count_ones());
+        near().count() > cores.sum::<u32>() as usize
+    }
+
+    /// The abstract address on which the rank accepts shared-memory links. It leaves no file.
+    pub(super) fn unix(&self) -> PathBuf {
+        format!("\0async-ccl/{:032x}", self.nonce).into()
+    }
+}
+
+/// The sockets on which a rank accepts links while a group forms.
+pub(crate) struct Listener {
+    pub(super) tcp: Option<Socket>,
+    pub(super) unix: Option<Socket>,
+    card: Card,
+}
+
+impl Listener {
+    /// Without an `ip` it listens for nobody, as a group of one does.
+    pub(crate) fn bind(ip: Option<IpAddr>, transport: Transport) -> Result<Self> {
+        static PROCESS: OnceLock<u128> = OnceLock::new();
+
+        let mut address = SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
+        let failed =
+            move |cause| Error::os(format_args!("listen for peers on {}", address.ip()), cause);
+        let offers_shm = transport != Transport::Tcp && Arena::get().is_some();
+        if transport == Transport::Shm && !offers_shm {
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                "this system offers no shared memory (memfd)",
+            ));
+        }
+        let tcp = ip.map(|_| listen(address.into())).transpose().map_err(failed)?;
+        if let Some(tcp) = &tcp {
+            address = tcp.local_addr().map_err(failed)?.as_socket().unwrap_or(address);
+        }
+        let [nonce, process] = random()?;
+        let card = Card {
+            nonce,
+            host_name: rustix::system::uname()
+                .nodename()
+                .to_string_lossy()
+                .chars()
+                .take(64)
+                .collect(),
+            pid: std::process::id(),
+            process: *PROCESS.get_or_init(|| process),
+            machine: Machine::this(),
+            cores: cores(),
+            tcp: address,
+            offers_shm,
+            insists_on_shm: transport == Transport::Shm,
+        };
+        let unix = (offers_shm && ip.is_some())
+            .then(|| listen(SockAddr::unix(card.unix())?))
+            .transpose()
+            .map_err(failed)?;
+        Ok(Self { tcp, unix, card })
+    }
+
+    pub(crate) fn card(&self) -> &Card {
+        &self.card
+    }
+}
+
+fn listen(address: SockAddr) -> io::Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address)?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
+fn random() -> Result<[u128; 2]> {
+    let mut numbers = [0; 2];
+    getrandom::fill(bytemuck::cast_slice_mut(&mut numbers))
+        .map_err(|cause| Error::os("get random numbers", io::Error::other(cause.to_string())))?;
+    Ok(numbers)
+}
+
+impl Machine {
+    fn this() -> Option<Self> {
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        Some(Self {
+            boot: u128::from_str_radix(&boot.trim().replace('-', ""), 16).ok()?,
+            network: std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino(),
+            user: rustix::process::geteuid().as_raw(),
+        })
+    }
+}
+
+fn cores() -> [u64; 4] {
+    let mut bits = [0; 4];
+    let mut set = |core: usize| bits[core / 64 % 4] |= 1 << (core % 64);
+    #[cfg(target_os = "linux")]
+    if let Ok(allowed) = rustix::thread::sched_getaffinity(None) {
+        (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).for_each(set);
+        return bits;
+    }
+    (0..std::thread::available_parallelism().map_or(1, usize::from)).for_each(&mut set);
+    bits
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    fn card(transport: Transport) -> Card {
+        Listener::bind(None, transport).unwrap().card
+    }
+
+    #[test]
+    fn the_longest_card_fits() {
+        let mut card = card(Transport::Auto);
+        card.host_name = "𝕏".repeat(64);
+        (card.nonce, card.process, card.cores) = (u128::MAX, u128::MAX, [u64::MAX; 4]);
+        card.tcp = "[ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff]:65535".parse().unwrap();
+        assert!(card.encode().len() <= Card::MAX_BYTES);
+    }
+
+    #[test]
+    fn ranks_in_other_namespaces_use_tcp_and_cannot_insist_on_shared_memory() {
+        let mut far = card(Transport::Auto);
+        far.process ^= 1;
+        assert!(card(Transport::Auto).shares_memory_with(&far));
+        far.machine.as_mut().unwrap().network += 1;
+        assert!(!card(Transport::Auto).shares_memory_with(&far));
+        assert_eq!(Card::check_transports(&[card(Transport::Shm), far]).unwrap_err().ranks(), [1]);
+    }
+
+    #[test]
+    fn ranks_bound_to_their_own_cores_are_not_crowded() {
+        let on = |cores| Card { cores: [cores, 0, 0, 0], ..card(Transport::Auto) };
+        assert!(!on(1).is_crowded_among(&[on(1), on(2)]));
+        assert!(on(1).is_crowded_among(&[on(1), on(1)]));
+        assert!(on(3).is_crowded_among(&[on(3), on(3), on(3)]));
+    }
+}

@@ -1,0 +1,164 @@
+//! An ordered, bounded stream of frames in both directions.
+
+use super::ring::Ring;
+use super::socket::Wire;
+use crate::memory::Region;
+
+/// The fixed-size start of a frame. Its meaning belongs to the lane's user.
+pub(crate) type Head = [u64; 3];
+
+/// A frame that has begun to arrive.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Frame {
+    pub(crate) head: Head,
+    /// The length of its body.
+    pub(crate) len: usize,
+}
+
+/// How far taking a frame has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Taken {
+    /// More of the body is to come.
+    Partly,
+    Whole,
+    /// The body was on loan and the peer took it back: whatever was read is rubbish.
+    Revoked,
+}
+
+/// See the [parent module](super).
+///
+/// A frame is received in steps: [`peek`](Self::peek) at its head; then either
+/// [`take_into`](Self::take_into) a buffer, or wait until it [`has_body`](Self::has_body),
+/// [`open`](Self::open) it to read it where it lies, and [`consume`](Self::consume) it.
+pub(crate) enum Lane {
+    Shared(Ring),
+    Tcp(Wire),
+    Closed,
+}
+
+impl Lane {
+    /// Sends a frame whole, or returns false if there is no room yet.
+    ///
+    /// # Safety
+    ///
+    /// `body` is readable during the call. If it lies in the arena it may be lent instead of
+    /// copied, and must then not change until the peer has consumed the frame, is sure never to
+    /// open it, or the link is revoked.
+    #[inline]
+    pub(crate) unsafe fn send(&mut self, head: Head, body: Region) -> bool {
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Shared(ring) => unsafe { ring.send(head, body) },
+            // SAFETY: the caller's promise.
+            Self::Tcp(wire) => wire.send(head, unsafe { body.as_slice() }),
+            Self::Closed => false,
+        }
+    }
+
+    /// Like [`send`](Self::send), but always copies.
+    pub(crate) fn send_bytes(&mut self, head: Head, body: &[u8]) -> bool {
+        // SAFETY: a region made from a slice is never lent.
+        unsafe { self.send(head, Region::of(body)) }
+    }
+
+    /// Whether all that was sent would still arrive if this process exited.
+    #[inline]
+    pub(crate) fn flush(&mut self) -> bool {
+        match self {
+            Self::Tcp(wire) => wire.flush(),
+            _ => true,
+        }
+    }
+
+    /// Whether the lane is flushed and nothing is on loan.
+    #[inline]
+    pub(crate) fn settle(&mut self) -> bool {
+        match self {
+            Self::Shared(ring) => ring.is_repaid(),
+            _ => self.flush(),
+        }
+    }
+
+    /// The next frame.
+    #[inline]
+    pub(crate) fn peek(&mut self) -> Option<Frame> {
+        match self {
+            Self::Shared(ring) => ring.peek(),
+            Self::Tcp(wire) => wire.peek(),
+            Self::Closed => None,
+        }
+    }
+
+    /// Whether all of the peeked frame is here.
+    #[inline]
+    pub(crate) fn has_body(&mut self) -> bool {
+        match self {
+            Self::Tcp(wire) => wire.body().is_some(),
+            _ => true,
+        }
+    }
+
+    /// The peeked frame's body, unless it was revoked. It stays mapped until
+    /// [`consume`](Self::consume), which must follow without waiting for anything.
+    ///
+    /// A lent body changes under the reader if its owner gives up, so it is read only through
+    /// raw pointers, and trusted only if `consume` says so.
+    #[inline]
+    pub(crate) fn open(&mut self) -> Option<Region> {
+        match self {
+            Self::Shared(ring) => ring.open(),
+            Self::Tcp(wire) => wire.body().map(Region::of),
+            Self::Closed => None,
+        }
+    }
+
+    /// Moves past the peeked frame, all of which is here.
+    #[inline]
+    pub(crate) fn consume(&mut self) -> Taken {
+        match self {
+            Self::Shared(ring) => ring.consume(),
+            Self::Tcp(wire) => wire.consume(),
+            Self::Closed => Taken::Revoked,
+        }
+    }
+
+    /// Copies the peeked frame's body to `target`, of the same length, and consumes the frame.
+    /// After [`Taken::Partly`], call it again with the same target.
+    #[inline]
+    pub(crate) fn take_into(&mut self, target: &mut [u8]) -> Taken {
+        if let Self::Tcp(wire) = self {
+            return wire.take_into(target);
+        }
+        if let Some(body) = self.open() {
+            // SAFETY: the body is mapped, and is no part of the exclusively borrowed target.
+            unsafe { Region::of_mut(target).copy_from(body) };
+        }
+        self.consume()
+    }
+
+    /// Consumes the peeked `frame` and returns a copy of its body, once all of it is here.
+    pub(crate) fn take_bytes(&mut self, frame: Frame) -> Option<Vec<u8>> {
+        let mut bytes = self.has_body().then(|| vec![0; frame.len])?;
+        (self.take_into(&mut bytes) == Taken::Whole).then_some(bytes)
+    }
+
+    /// Whether a peer that is known to have gone has left no whole frame to take.
+    pub(crate) fn is_exhausted(&mut self) -> bool {
+        match self {
+            Self::Shared(ring) => ring.peek().is_none(),
+            // The end is seen only by a read for more than has arrived.
+            Self::Tcp(wire) => wire.has_ended(),
+            Self::Closed => true,
+        }
+    }
+
+    /// What is wrong with the lane itself, if anything.
+    pub(crate) fn fault(&self) -> Option<&str> {
+        match self {
+            Self::Shared(ring) => ring.fault(),
+            Self::Tcp(wire) => wire.fault(),
+            Self::Closed => None,
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Everything that joins this rank to one other.
+
+use std::io;
+use std::net::Shutdown;
+use std::sync::Arc;
+
+use memmap2::{MmapMut, MmapRaw};
+use rustix::event::PollFlags;
+use socket2::{Domain, Socket};
+
+use super::ring::{Ring, Segment};
+use super::socket::{Wire, read_some};
+use super::{Control, Lane};
+use crate::memory::PeerArena;
+
+/// See the [parent module](super).
+pub(crate) struct Link {
+    pub(crate) collectives: Lane,
+    pub(crate) messages: Lane,
+    pub(crate) control: Control,
+    segment: Option<Arc<Segment>>,
+    /// Whether the peer is in this process.
+    in_process: bool,
+}
+
+/// A socket to sleep on.
+pub(crate) type Interest = (Arc<Socket>, PollFlags);
+
+impl Link {
+    /// A link that carries nothing.
+    pub(crate) fn closed() -> Self {
+        let control = Control::default();
+        Self {
+            collectives: Lane::Closed,
+            messages: Lane::Closed,
+            control,
+            segment: None,
+            in_process: false,
+        }
+    }
+
+    /// A rank's link to itself.
+    pub(crate) fn to_self(max_body: usize) -> io::Result<Self> {
+        let map = MmapMut::map_anon(Segment::size(max_body))?.into();
+        Ok(Self::over(Segment::new(map, [0, 0], max_body, None), Control::default(), false))
+    }
+
+    pub(super) fn shared(
+        map: MmapRaw,
+        dialled: bool,
+        max_body: usize,
+        arena: Arc<PeerArena>,
+        control: Socket,
+        in_process: bool,
+    ) -> Self {
+        let sides = [usize::from(dialled), usize::from(!dialled)];
+        Self::over(
+            Segment::new(map, sides, max_body, Some(arena)),
+            Control::new(control),
+            in_process,
+        )
+    }
+
+    fn over(segment: Arc<Segment>, control: Control, in_process: bool) -> Self {
+        let [collectives, messages] =
+            [0, 1].map(|lane| Lane::Shared(Ring::new(segment.clone(), lane)));
+        Self { collectives, messages, control, segment: Some(segment), in_process }
+    }
+
+    pub(super) fn tcp([control, collectives, messages]: [Socket; 3], max_body: usize) -> Self {
+        let [collectives, messages] =
+            [collectives, messages].map(|socket| Lane::Tcp(Wire::new(socket, max_body)));
+        Self { collectives, messages, control: Control::new(control), ..Self::closed() }
+    }
+
+    fn lanes(&mut self) -> [&mut Lane; 2] {
+        [&mut self.collectives, &mut self.messages]
+    }
+
+    /// Wakes the peer if it is asleep and may have something new to do.
+    #[inline]
+    pub(crate) fn notify(&mut self) {
+        let mut touched = false;
+        for lane in self.lanes() {
+            if let Lane::Shared(ring) = lane {
+                touched |= std::mem::take(&mut ring.touched);
+            }
+        }
+        if touched && self.segment.as_ref().is_some_and(|segment| segment.peer_doorbell().is_due())
+        {
+            self.control.ring();
+        }
+    }
+
+    /// Prepares to sleep. If the lanes are then tried once more, whatever they waited for in vain
+    /// will make the control socket or one of the [`interests`](Self::interests) ready.
+    pub(crate) fn arm(&mut self) {
+        if let Some(segment) = &self.segment {
+            segment.own_doorbell().arm();
+        }
+        for lane in self.lanes() {
+            if let Lane::Tcp(wire) = lane {
+                (wire.end.wants_input, wire.end.wants_room) = (false, false);
+            }
+        }
+    }
+
+    pub(crate) fn control_interest(&self) -> Option<Interest> {
+        let socket = self.control.socket.clone()?;
+        Some((socket, flags(true, !self.control.outbox.is_empty())))
+    }
+
+    /// The sockets of the lanes that are waiting.
+    pub(crate) fn interests(&self) -> impl Iterator<Item = Interest> {
+        [&self.collectives, &self.messages].into_iter().filter_map(|lane| match lane {
+            Lane::Tcp(Wire { end, .. }) if end.wants_input || end.wants_room => {
+                Some((end.socket.clone(), flags(end.wants_input, end.wants_room)))
+            }
+            _ => None,
+        })
+    }
+
+    /// What is wrong with either lane, if anything.
+    pub(crate) fn fault(&self) -> Option<&str> {
+        self.collectives.fault().or(self.messages.fault())
+    }
+
+    /// Takes back all that was lent. A peer in this process has stopped reading it on return.
+    pub(crate) fn revoke(&self) {
+        if let Some(segment) = &self.segment {
+            segment.own_lease().revoke();
+            // The reader is within one piece, and holds it without waiting for anything.
+            while self.in_process && segment.own_lease().is_being_read() {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
+        let lanes = [&self.collectives, &self.messages].into_iter().filter_map(|lane| match lane {
+            Lane::Tcp(wire) => Some(&wire.end.socket),
+            _ => None,
+        });
+        self.control.socket.iter().chain(lanes)
+    }
+
+    /// Tells the peer that nothing more will be sent. What it has sent can still be read.
+    pub(crate) fn end_output(&mut self) {
+        self.control.flush();
+        for socket in self.sockets() {
+            // It fails only if the connection is already over.
+            let _ = socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Closes the link. Its TCP sockets go to `remains`.
+    pub(crate) fn close(&mut self, remains: &mut Remains) {
+        self.end_output();
+        let is_tcp = |socket: &&Arc<Socket>| {
+            socket.local_addr().is_ok_and(|address| address.domain() != Domain::UNIX)
+        };
+        remains.0.extend(self.sockets().filter(is_tcp).cloned());
+        *self = Self::closed();
+    }
+}
+
+fn flags(input: bool, room: bool) -> PollFlags {
+    let mut flags = PollFlags::empty();
+    flags.set(PollFlags::IN, input);
+    flags.set(PollFlags::OUT, room);
+    flags
+}
+
+/// TCP sockets that are no longer used, but whose output may not have arrived.
+///
+/// Closing a socket that has unread input, or that gets any later, resets the connection and
+/// throws its unsent output away.
+#[derive(Default)]
+pub(crate) struct Remains(Vec<Arc<Socket>>);
+
+impl Remains {
+    /// Closes the sockets that are safe to close, and says whether that was all.
+    pub(crate) fn dispose(&mut self) -> bool {
+        let mut discarded = [0; 16 << 10];
+        self.0.retain(|socket| {
+            loop {
+                match read_some(socket, &mut discarded) {
+                    Ok(0) => break has_output_in_transit(socket),
+                    Ok(_) => {}
+                    Err(_) => break false,
+                }
+            }
+        });
+        self.0.is_empty()
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn has_output_in_transit(socket: &Socket) -> bool {
+    use std::os::fd::AsRawFd;
+
+    let mut unacknowledged: libc::c_int = 0;
+    // SAFETY: on a socket, `TIOCOUTQ` writes one `int` through its argument.
+    let status =
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
+    // The end of the stream counts as one byte.
+    status == 0 && unacknowledged > 1
+}
+
+#[cfg(not(target_os = "linux"))]
+fn has_output_in_transit(_socket: &Socket) -> bool {
+    true
+}

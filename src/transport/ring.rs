@@ -1,0 +1,336 @@
+//! Lanes in shared memory.
+//!
+//! Each direction of a lane is a channel with one writer and one reader: a ring of fixed slots, a
+//! ring of bytes, and a count of how much the reader has consumed. A slot holds a frame's head and
+//! says where its body is: in the slot, so that a small frame costs one cache line; next in the
+//! byte ring; or on loan in the writer's arena. Consuming a frame returns its loan.
+//!
+//! The writer alone touches a slot and its bytes until it stores the slot's stamp, and the reader
+//! alone from seeing the stamp until it stores the new count.
+
+use std::cell::UnsafeCell;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use memmap2::MmapRaw;
+
+use super::signals::{Doorbell, Lease};
+use super::{Frame, Head, Taken};
+use crate::memory::{PeerArena, Region};
+
+const SLOTS: u64 = 64;
+const INLINE: usize = 96;
+/// Bodies in the byte ring start on a cache line.
+const LINE: u64 = 64;
+/// The byte ring has room for this many of the largest bodies.
+const DEPTH: usize = 4;
+/// Smaller bodies are copied, which spares the sender the wait for their return.
+const MIN_LOAN: usize = 4 << 10;
+/// Set in [`Contents::len`] when `inline` holds the arena offset of the body.
+const LENT: u32 = 1 << 31;
+
+/// The start of a link's memory. The byte rings follow it. All zeros is its initial state.
+#[repr(C, align(4096))]
+struct Header {
+    /// By the side that sleeps.
+    doorbells: [Doorbell; 2],
+    /// By the side that lends.
+    leases: [Lease; 2],
+    /// By lane, then by the side that writes.
+    channels: [[Channel; 2]; 2],
+}
+
+#[repr(C, align(128))]
+struct Channel {
+    consumed_frames: AtomicU64,
+    consumed_bytes: AtomicU64,
+    slots: [Slot; SLOTS as usize],
+}
+
+#[repr(C, align(128))]
+struct Slot {
+    /// The low bits of the frame's number, counting from 1.
+    stamp: AtomicU32,
+    contents: UnsafeCell<Contents>,
+}
+
+#[repr(C, packed(4))]
+struct Contents {
+    len: u32,
+    head: Head,
+    inline: [u8; INLINE],
+}
+
+const _: () = assert!(size_of::<Slot>() == 128);
+
+/// One side's view of a link's memory.
+pub(crate) struct Segment {
+    map: MmapRaw,
+    side: usize,
+    /// The same as `side` on a rank's link to itself.
+    other: usize,
+    max_body: usize,
+    /// `None` if neither side lends.
+    arena: Option<Arc<PeerArena>>,
+}
+
+impl Segment {
+    /// How much memory a link needs for bodies of up to `max_body` bytes, a power of two.
+    pub(super) fn size(max_body: usize) -> usize {
+        size_of::<Header>() + 4 * DEPTH * max_body
+    }
+
+    /// `map` started out as zeros, and is written by nothing but the link's two sides.
+    pub(super) fn new(
+        map: MmapRaw,
+        [side, other]: [usize; 2],
+        max_body: usize,
+        arena: Option<Arc<PeerArena>>,
+    ) -> Arc<Self> {
+        assert!(map.len() >= Self::size(max_body) && max_body.is_power_of_two());
+        Arc::new(Self { map, side, other, max_body, arena })
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping is page-aligned and long enough, every bit pattern is a valid
+        // header, and all of it is in atomics or cells.
+        unsafe { &*self.map.as_ptr().cast() }
+    }
+
+    pub(super) fn own_doorbell(&self) -> &Doorbell {
+        &self.header().doorbells[self.side]
+    }
+
+    pub(super) fn peer_doorbell(&self) -> &Doorbell {
+        &self.header().doorbells[self.other]
+    }
+
+    pub(super) fn own_lease(&self) -> &Lease {
+        &self.header().leases[self.side]
+    }
+
+    fn peer_lease(&self) -> &Lease {
+        &self.header().leases[self.other]
+    }
+
+    fn capacity(&self) -> u64 {
+        (DEPTH * self.max_body) as u64
+    }
+
+    /// Where a body of `len` bytes starts if the one before ended at `end`. None wraps around.
+    fn place(&self, end: u64, len: usize) -> u64 {
+        let (start, capacity) = (end.next_multiple_of(LINE), self.capacity());
+        if (start & (capacity - 1)) + len as u64 <= capacity {
+            start
+        } else {
+            start.next_multiple_of(capacity)
+        }
+    }
+
+    /// The `len` bytes at `position` in the byte ring that `writer` fills on `lane`.
+    fn bytes(&self, lane: usize, writer: usize, position: u64, len: usize) -> Region {
+        let ring = size_of::<Header>() + (2 * lane + writer) * self.capacity() as usize;
+        let start = ring + (position & (self.capacity() - 1)) as usize;
+        Region::new(self.map.as_mut_ptr(), self.map.len()).slice(start..start + len)
+    }
+}
+
+/// A position in a channel. Neither count wraps.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    frames: u64,
+    bytes: u64,
+}
+
+/// The frame at the reader's position.
+#[derive(Clone, Copy)]
+struct Current {
+    frame: Frame,
+    body: Region,
+    lent: bool,
+    /// The byte position after it.
+    end: u64,
+}
+
+/// One side of a lane in shared memory.
+pub(crate) struct Ring {
+    segment: Arc<Segment>,
+    lane: usize,
+    sent: Position,
+    /// How much the peer had consumed when we last looked, which is only when it matters.
+    freed: Position,
+    /// The number of the last frame that was lent.
+    last_loan: u64,
+    taken: Position,
+    current: Option<Current>,
+    /// Whether anything was sent or consumed since the peer's doorbell was last checked.
+    pub(super) touched: bool,
+    fault: Option<String>,
+}
+
+impl Ring {
+    pub(super) fn new(segment: Arc<Segment>, lane: usize) -> Self {
+        let start = Position::default();
+        Self {
+            segment,
+            lane,
+            sent: start,
+            freed: start,
+            last_loan: 0,
+            taken: start,
+            current: None,
+            touched: false,
+            fault: None,
+        }
+    }
+
+    fn outgoing(&self) -> &Channel {
+        &self.segment.header().channels[self.lane][self.segment.side]
+    }
+
+    fn incoming(&self) -> &Channel {
+        &self.segment.header().channels[self.lane][self.segment.other]
+    }
+
+    fn refresh(&mut self) {
+        // Both pair with `consume`.
+        let channel = self.outgoing();
+        self.freed = Position {
+            frames: channel.consumed_frames.load(Acquire),
+            bytes: channel.consumed_bytes.load(Acquire),
+        };
+    }
+
+    #[inline]
+    fn has_room_up_to(&mut self, end: Position) -> bool {
+        let capacity = self.segment.capacity();
+        let fits = |freed: Position| {
+            end.frames.wrapping_sub(freed.frames) <= SLOTS
+                && end.bytes.wrapping_sub(freed.bytes) <= capacity
+        };
+        fits(self.freed) || {
+            self.refresh();
+            fits(self.freed)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Lane::send`](super::Lane::send).
+    #[inline]
+    pub(super) unsafe fn send(&mut self, head: Head, body: Region) -> bool {
+        let len = body.len();
+        assert!(len <= self.segment.max_body);
+        let loan = body.arena_offset().filter(|_| len >= MIN_LOAN && self.segment.arena.is_some());
+        let start =
+            (loan.is_none() && len > INLINE).then(|| self.segment.place(self.sent.bytes, len));
+        let end = Position {
+            frames: self.sent.frames + 1,
+            bytes: start.map_or(self.sent.bytes, |start| start + len as u64),
+        };
+        if !self.has_room_up_to(end) {
+            return false;
+        }
+
+        let slot = &self.outgoing().slots[(self.sent.frames % SLOTS) as usize];
+        let contents = slot.contents.get();
+        // SAFETY: the reader has consumed what was in the slot and the bytes, and does not look at
+        // them before the stamp. The caller promises that `body` is readable.
+        unsafe {
+            let inline = &raw mut (*contents).inline;
+            match (loan, start) {
+                (Some(offset), _) => inline.cast::<u64>().write_unaligned(offset),
+                (None, Some(start)) => {
+                    self.segment.bytes(self.lane, self.segment.side, start, len).copy_from(body)
+                }
+                (None, None) => Region::new(inline.cast(), len).copy_from(body),
+            }
+            (*contents).head = head;
+            (*contents).len = len as u32 | if loan.is_some() { LENT } else { 0 };
+        }
+        // Pairs with `peek`.
+        slot.stamp.store(end.frames as u32, Release);
+
+        if loan.is_some() {
+            self.last_loan = end.frames;
+        }
+        self.sent = end;
+        self.touched = true;
+        true
+    }
+
+    #[inline]
+    pub(super) fn is_repaid(&mut self) -> bool {
+        if self.freed.frames < self.last_loan {
+            self.refresh();
+        }
+        self.freed.frames >= self.last_loan
+    }
+
+    #[inline]
+    pub(super) fn peek(&mut self) -> Option<Frame> {
+        if self.current.is_none() {
+            let slot = &self.incoming().slots[(self.taken.frames % SLOTS) as usize];
+            // Pairs with `send`.
+            if slot.stamp.load(Acquire) != (self.taken.frames + 1) as u32 {
+                return None;
+            }
+            match self.decode(slot) {
+                Ok(current) => self.current = Some(current),
+                Err(fault) => self.fault = Some(fault.to_string()),
+            }
+        }
+        self.current.map(|current| current.frame)
+    }
+
+    /// Finds the body of a slot whose stamp has been seen.
+    #[inline]
+    fn decode(&self, slot: &Slot) -> io::Result<Current> {
+        let contents = slot.contents.get();
+        // SAFETY: the writer leaves the slot alone until it is consumed.
+        let (word, head, inline) =
+            unsafe { ((*contents).len, (*contents).head, &raw mut (*contents).inline) };
+        let (len, lent) = ((word & !LENT) as usize, word & LENT != 0);
+        let mut end = self.taken.bytes;
+        let body = match &self.segment.arena {
+            _ if len > self.segment.max_body => return Err(io::Error::other("an oversized frame")),
+            // SAFETY: as above.
+            Some(arena) if lent => {
+                arena.region(unsafe { inline.cast::<u64>().read_unaligned() }, len)?
+            }
+            None if lent => return Err(io::Error::other("a loan without an arena")),
+            _ if len <= INLINE => Region::new(inline.cast(), len),
+            _ => {
+                let start = self.segment.place(end, len);
+                end = start + len as u64;
+                self.segment.bytes(self.lane, self.segment.other, start, len)
+            }
+        };
+        Ok(Current { frame: Frame { head, len }, body, lent, end })
+    }
+
+    #[inline]
+    pub(super) fn open(&mut self) -> Option<Region> {
+        let current = self.current.as_ref()?;
+        (!current.lent || self.segment.peer_lease().begin_read()).then_some(current.body)
+    }
+
+    #[inline]
+    pub(super) fn consume(&mut self) -> Taken {
+        let current = self.current.take().expect("a frame is peeked before it is consumed");
+        let held = !current.lent || self.segment.peer_lease().end_read();
+        self.taken = Position { frames: self.taken.frames + 1, bytes: current.end };
+        // Both pair with `refresh`.
+        self.incoming().consumed_bytes.store(self.taken.bytes, Release);
+        self.incoming().consumed_frames.store(self.taken.frames, Release);
+        self.touched = true;
+        if held { Taken::Whole } else { Taken::Revoked }
+    }
+
+    pub(super) fn fault(&self) -> Option<&str> {
+        self.fault.as_deref()
+    }
+}

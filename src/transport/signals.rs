@@ -1,0 +1,72 @@
+//! Flags that one end of a shared-memory link shows to the other.
+//!
+//! Both protocols here are Dekker's: each side writes, fences and reads, so at least one of them
+//! sees the other's write. `tests/loom.rs` compiles this file against loom's atomics.
+
+use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::atomic::{AtomicU32, fence};
+
+/// Lets one end sleep without missing what the other publishes. All zeros is its initial state.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub(crate) struct Doorbell {
+    armed: AtomicU32,
+}
+
+impl Doorbell {
+    /// Asks to be woken. The sleeper must look for work once more before it sleeps.
+    pub(crate) fn arm(&self) {
+        self.armed.store(1, Relaxed);
+        // Pairs with `is_due`.
+        fence(SeqCst);
+    }
+
+    /// Called after publishing: whether to wake the other end. True at most once per arming.
+    #[inline]
+    pub(crate) fn is_due(&self) -> bool {
+        // Pairs with `arm`.
+        fence(SeqCst);
+        self.armed.load(Relaxed) != 0 && self.armed.swap(0, Relaxed) != 0
+    }
+}
+
+/// Lets one end take back all the memory that it has lent. All zeros is its initial state.
+///
+/// A stopped reader cannot hold the lender up: it finds out afterwards that it read rubbish.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub(crate) struct Lease {
+    revoked: AtomicU32,
+    reading: AtomicU32,
+}
+
+impl Lease {
+    /// Whether the reader may read. Either way it must call [`end_read`](Self::end_read) soon.
+    pub(crate) fn begin_read(&self) -> bool {
+        self.reading.store(1, Release);
+        // Pairs with `revoke`.
+        fence(SeqCst);
+        self.revoked.load(Relaxed) == 0
+    }
+
+    /// Whether the lender held the memory throughout the read.
+    pub(crate) fn end_read(&self) -> bool {
+        // Pairs with `revoke`: a read that saw any later write of the lender sees the flag too.
+        fence(Acquire);
+        let held = self.revoked.load(Relaxed) == 0;
+        // Pairs with `is_being_read`.
+        self.reading.store(0, Release);
+        held
+    }
+
+    /// Ends every loan, for good. The lender may reuse the memory afterwards.
+    pub(crate) fn revoke(&self) {
+        self.revoked.store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Once this is false after [`revoke`](Self::revoke), the memory is never read again.
+    pub(crate) fn is_being_read(&self) -> bool {
+        self.reading.load(Acquire) != 0
+    }
+}
