@@ -147,11 +147,6 @@ pub(crate) struct Meeting {
 }
 
 impl Meeting {
-    /// A random number that is the same on all ranks, and new for each meeting.
-    pub(crate) fn id(&self) -> u128 {
-        self.attempt.id
-    }
-
     /// An address of this host that all ranks can reach: loopback if that will do.
     pub(crate) fn listen_ip(&self) -> IpAddr {
         self.listen_ip

@@ -103,7 +103,7 @@ async fn take_part(place: &Place, rank: usize, size: usize) -> Meeting {
 
 async fn form_group(place: &Place, size: usize) {
     let meetings = join_all((0..size).rev().map(|rank| take_part(place, rank, size))).await;
-    assert!(meetings.iter().all(|meeting| meeting.id() == meetings[0].id()));
+    assert!(meetings.iter().all(|meeting| meeting.attempt.id == meetings[0].attempt.id));
 }
 
 /// Reads the log from its start, without taking part.
@@ -154,7 +154,7 @@ fn ranks_join_back_to_back_at_their_own_pace() {
                 if rng.bool() {
                     sleep(Duration::from_millis(rng.u64(..4))).await;
                 }
-                ids.push(meeting.id());
+                ids.push(meeting.attempt.id);
             }
             ids
         }))
@@ -210,7 +210,7 @@ fn a_rank_that_gives_up_names_the_absent_and_may_come_back() {
             join(take_part(&place, 1, 3), last).await
         };
         let (chair, (again, _)) = join(take_part(&place, 0, 3), others).await;
-        assert_eq!(chair.id(), again.id());
+        assert_eq!(chair.attempt.id, again.attempt.id);
     });
 }
 
