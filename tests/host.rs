@@ -1,0 +1,49 @@
+//! The behavioural suite on the host device, and what only the host promises.
+
+mod common;
+mod suite;
+
+mod host {
+    mod arithmetic;
+    mod large;
+    mod plain_memory;
+    mod transports;
+}
+
+use crate::common::memory::Origin;
+use crate::common::ranks::{Layout, Mode, Wire};
+use crate::suite::Target;
+
+const HOST: Target = Target { all_layouts, few_layouts, origins: &Origin::ALL };
+
+/// Every size on every wire. The modes rotate, so that each meets every wire and most sizes.
+fn all_layouts() -> Vec<Layout> {
+    // One rank needs no wire, and two cannot mix them.
+    let wires = |size: usize| Wire::ALL.into_iter().take(size).enumerate();
+    let layouts = |size| {
+        wires(size).map(move |(turn, wire)| Layout::host(size, wire, Mode::ALL[(size + turn) % 3]))
+    };
+    (1..=9).flat_map(layouts).collect()
+}
+
+fn few_layouts() -> Vec<Layout> {
+    vec![
+        Layout::host(1, Wire::Shm, Mode::OneThread),
+        Layout::host(2, Wire::Shm, Mode::Processes),
+        Layout::host(2, Wire::Tcp, Mode::OneThread),
+        Layout::host(3, Wire::Shm, Mode::Threads),
+        Layout::host(4, Wire::Mixed, Mode::Processes),
+    ]
+}
+
+suite::tests!(HOST);
+
+/// Without spinning every wait sleeps, so a lost wake-up is a hang.
+#[test]
+fn every_case_passes_without_spinning() {
+    let layouts = [(2, Wire::Shm), (3, Wire::Mixed)].map(|(size, wire)| Layout {
+        variables: &[("ASYNC_CCL_SPIN", "0")],
+        ..Layout::host(size, wire, Mode::Processes)
+    });
+    Target { origins: &[Origin::Either], ..HOST }.run(&layouts, every_case);
+}

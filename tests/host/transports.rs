@@ -1,0 +1,64 @@
+//! What the host offers, and which transport each pair of ranks gets.
+
+use async_ccl::{Device, Element, Group, OpKind, ReduceOp, Transport};
+
+use crate::common::collective::Form;
+use crate::common::ranks::{Layout, Mode, Wire, run};
+use crate::common::sample::OPS;
+use crate::suite::for_each_type;
+
+/// The suite skips what a device does not offer, so this keeps it from skipping on the host.
+#[test]
+fn the_host_offers_everything_but_integer_averages() {
+    use OpKind::*;
+    let host = Device::host().capabilities();
+    assert_eq!(host.backend(), "host");
+    assert!(!host.version().is_empty());
+    assert!(host.has_tags());
+    let others = [Barrier, SyncVars, Split, Duplicate, Send, Recv, Batch, Launch, Copy, Fill];
+    for kind in Form::all().map(Form::kind).chain(others) {
+        assert!(host.supports(kind), "{kind}");
+    }
+    for op in OPS {
+        for_each_type!(T => {
+            let offered = op != ReduceOp::Avg || T::TYPE.is_float();
+            assert_eq!(host.supports_reduction(T::TYPE, op), offered, "{op:?} of {}", T::TYPE);
+        });
+    }
+}
+
+/// Asserts that a pair uses TCP exactly if either rank asked for it. `members` are the original
+/// ranks.
+fn assert_transports(group: &Group, wire: Wire, members: &[usize]) {
+    let asked = |rank: usize| wire.transport(members[rank]) == Transport::Tcp;
+    for peer in (0..group.size()).filter(|&peer| peer != group.rank()) {
+        let expected =
+            if asked(group.rank()) || asked(peer) { Transport::Tcp } else { Transport::Shm };
+        assert_eq!(group.transport_to(peer), Some(expected), "from {} to {peer}", group.rank());
+    }
+    assert_eq!(group.transport_to(group.size()), None);
+}
+
+fn check_wire(wire: Wire) {
+    run(&Mode::ALL.map(|mode| Layout::host(5, wire, mode)), async move |world| {
+        assert_transports(world, wire, &[0, 1, 2, 3, 4]);
+        let reversed = world.split(0, -(world.rank() as i64)).await.unwrap();
+        assert_transports(&reversed, wire, &[4, 3, 2, 1, 0]);
+        reversed.close().await.unwrap();
+    });
+}
+
+#[test]
+fn ranks_that_ask_for_shared_memory_get_it() {
+    check_wire(Wire::Shm);
+}
+
+#[test]
+fn ranks_that_ask_for_tcp_get_it() {
+    check_wire(Wire::Tcp);
+}
+
+#[test]
+fn a_pair_uses_tcp_if_either_rank_asks_for_it() {
+    check_wire(Wire::Mixed);
+}

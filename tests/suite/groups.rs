@@ -1,0 +1,84 @@
+//! A group's identity, and the groups that `split` and `duplicate` make of it.
+
+use async_ccl::{Group, ReduceOp};
+use futures::future::try_join_all;
+
+use super::check::{assert_holds, assert_usable};
+use crate::common::memory::Memory;
+
+/// Asserts that `group` holds these ranks of `world`, in this order.
+async fn assert_members(group: &mut Group, world: &Group, memory: &Memory, members: &[usize]) {
+    assert_eq!((group.size(), members[group.rank()]), (members.len(), world.rank()));
+    assert_eq!((group.device(), group.backend()), (world.device(), world.backend()));
+    let mut gathered = memory.filled(u32::MAX, group.size());
+    group.all_gather(&memory.buffer(&[world.rank() as u32]), &mut gathered).await.unwrap();
+    let members = Vec::from_iter(members.iter().map(|&rank| rank as u32));
+    assert_holds(&gathered, &members, "the members").await;
+}
+
+/// The id of `group` on each rank of `world`, as it prints.
+async fn ids(world: &mut Group, memory: &Memory, id: impl ToString) -> Vec<Vec<u8>> {
+    const WIDTH: usize = 100;
+    let own = memory.buffer(format!("{:WIDTH$}", id.to_string()).as_bytes());
+    let mut all = memory.filled(0, WIDTH * world.size());
+    world.all_gather(&own, &mut all).await.unwrap();
+    all.to_vec().await.unwrap().chunks(WIDTH).map(<[u8]>::to_vec).collect()
+}
+
+pub async fn ranks_agree_on_their_group(world: &mut Group, memory: &Memory) {
+    assert_eq!(world.backend(), world.device().capabilities().backend());
+    let id = world.id();
+    let ids = ids(world, memory, id).await;
+    assert!(ids.iter().all(|id| *id == ids[0]), "{ids:?}");
+}
+
+pub async fn split_groups_by_color_and_orders_by_key(world: &mut Group, memory: &Memory) {
+    let color = |rank: usize| [0, u32::MAX, 0, 7][rank % 4];
+    let key = |rank: usize| [i64::MAX, 5, -3, 0, i64::MIN, -1, 1 << 40, -9, 2][rank % 9];
+    let rank = world.rank();
+    let mut part = world.split(color(rank), key(rank)).await.unwrap();
+
+    let mut members = Vec::from_iter((0..world.size()).filter(|&r| color(r) == color(rank)));
+    members.sort_by_key(|&rank| key(rank));
+    assert_members(&mut part, world, memory, &members).await;
+
+    assert_ne!(part.id(), world.id());
+    let ids = ids(world, memory, part.id()).await;
+    for (other, id) in ids.iter().enumerate() {
+        assert_eq!(*id == ids[rank], members.contains(&other), "ids of {rank} and {other}");
+    }
+    part.close().await.unwrap();
+}
+
+pub async fn split_keeps_rank_order_among_equal_keys_and_nests(world: &mut Group, memory: &Memory) {
+    let (rank, size) = (world.rank(), world.size());
+    let mut reversed = world.split(0, -(rank as i64)).await.unwrap();
+    let mut half = reversed.split(rank as u32 % 2, 0).await.unwrap();
+    reversed.close().await.unwrap();
+
+    let members = Vec::from_iter((0..size).rev().filter(|other| other % 2 == rank % 2));
+    assert_members(&mut half, world, memory, &members).await;
+    half.close().await.unwrap();
+}
+
+pub async fn a_duplicate_is_ordered_and_closed_independently(world: &mut Group, memory: &Memory) {
+    let (rank, size) = (world.rank(), world.size());
+    let (mut one, mut two) = (world.duplicate().await.unwrap(), world.duplicate().await.unwrap());
+    assert!(one.id() != two.id() && one.id() != world.id() && two.id() != world.id());
+    assert_members(&mut one, world, memory, &Vec::from_iter(0..size)).await;
+
+    // The same call on both groups, in an order that differs between ranks.
+    let (mut ones, mut twos) = (memory.filled(1, 5000), memory.filled(2, 5000));
+    let mut calls = [(&mut one, &mut ones), (&mut two, &mut twos)];
+    calls.rotate_left(rank % 2);
+    try_join_all(calls.map(|(group, buffer)| group.all_reduce(buffer, ReduceOp::Sum)))
+        .await
+        .unwrap();
+    assert_holds(&ones, &[size as u32; 5000], "the first duplicate's sum").await;
+    assert_holds(&twos, &[2 * size as u32; 5000], "the second duplicate's sum").await;
+
+    one.close().await.unwrap();
+    assert_usable(&mut two, memory).await;
+    two.close().await.unwrap();
+    assert_usable(world, memory).await;
+}

@@ -1,0 +1,132 @@
+//! The behaviour that every back end must show.
+//!
+//! A case is an `async fn(&mut Group, &Memory)` that runs on every rank. It never blocks its
+//! thread, reads results with `to_vec`, asks the device's capabilities before it relies on one,
+//! and leaves the group healthy. A back end's test program describes itself in a [`Target`] and
+//! calls [`tests!`], which makes a `#[test]` of each case:
+//!
+//! ```ignore
+//! suite::tests!(TARGET, #[ignore = "needs two GPUs"]);
+//! ```
+
+pub mod check;
+pub mod collectives;
+pub mod composition;
+pub mod groups;
+pub mod messages;
+pub mod programs;
+pub mod refusals;
+
+use async_ccl::Group;
+
+use crate::common::memory::{Memory, Origin};
+use crate::common::ranks::{self, Layout};
+
+/// A back end under test.
+pub struct Target {
+    /// Every way in which it can lay out a group.
+    pub all_layouts: fn() -> Vec<Layout>,
+    /// A few small layouts, for the cases that make many calls or move much data.
+    pub few_layouts: fn() -> Vec<Layout>,
+    /// The kinds of memory that it takes.
+    pub origins: &'static [Origin],
+}
+
+impl Target {
+    /// Runs `case` in each of `layouts`, once for each kind of memory.
+    pub fn run(
+        &self,
+        layouts: &[Layout],
+        case: impl AsyncFn(&mut Group, &Memory) + Send + Sync + 'static,
+    ) {
+        let origins = self.origins;
+        ranks::run(layouts, async move |world| {
+            for &origin in origins {
+                let memory = Memory::new(world, origin);
+                case(world, &memory).await;
+            }
+        });
+    }
+}
+
+/// Defines a `#[test]`, with any further attributes, for each case on a [`Target`]. Also defines
+/// `every_case`, which runs them all in turn.
+macro_rules! tests {
+    ($target:expr $(, #[$attribute:meta])*) => {
+        $crate::suite::tests! { @cases $target, [$(#[$attribute])*],
+            all_layouts: collectives::all_reduce_matches_the_reference,
+            all_layouts: collectives::reduce_matches_the_reference,
+            all_layouts: collectives::reduce_scatter_matches_the_reference,
+            all_layouts: collectives::broadcast_matches_the_reference,
+            all_layouts: collectives::all_gather_matches_the_reference,
+            all_layouts: collectives::gather_and_scatter_match_the_reference,
+            all_layouts: collectives::all_to_all_matches_the_reference,
+            all_layouts: collectives::all_to_all_takes_one_buffer_per_peer,
+            all_layouts: collectives::barrier_waits_for_the_last_rank,
+            few_layouts: collectives::every_element_type_and_operator_matches_the_reference,
+            few_layouts: collectives::sizes_around_each_change_of_method_match_the_reference,
+            few_layouts: collectives::megabytes_match_the_reference,
+            all_layouts: messages::messages_of_any_size_go_round_a_ring,
+            all_layouts: messages::all_pairs_exchange_messages_in_one_batch,
+            few_layouts: messages::megabytes_cross_in_both_directions,
+            few_layouts: messages::a_rank_sends_to_itself,
+            few_layouts: messages::messages_with_one_tag_arrive_in_order,
+            few_layouts: messages::tags_match_in_any_order,
+            few_layouts: messages::unmatched_messages_hold_nothing_up,
+            few_layouts: messages::a_source_may_be_overwritten_straight_after_its_send,
+            all_layouts: composition::a_batch_reduces_a_list_of_buffers,
+            few_layouts: composition::a_batch_fails_if_a_member_does,
+            few_layouts: composition::collectives_run_on_a_chosen_stream,
+            few_layouts: composition::labels_must_agree,
+            all_layouts: composition::sync_vars_matches_names_in_any_order,
+            few_layouts: composition::sync_vars_checks_names_types_and_lengths,
+            all_layouts: groups::ranks_agree_on_their_group,
+            all_layouts: groups::split_groups_by_color_and_orders_by_key,
+            few_layouts: groups::split_keeps_rank_order_among_equal_keys_and_nests,
+            few_layouts: groups::a_duplicate_is_ordered_and_closed_independently,
+            few_layouts: refusals::bad_arguments_are_refused_and_the_group_goes_on,
+            few_layouts: refusals::reductions_outside_the_capabilities_are_unsupported,
+            few_layouts: refusals::a_refusal_on_one_rank_is_a_mismatch_on_the_others,
+            all_layouts: programs::random_programs_match_sequential_execution,
+        }
+    };
+    (@cases $target:expr, $attributes:tt, $($layouts:ident: $module:ident::$case:ident,)*) => {
+        $($crate::suite::tests!(@test $target, $attributes, $layouts, $module::$case);)*
+
+        async fn every_case(world: &mut async_ccl::Group, memory: &$crate::common::memory::Memory) {
+            $(Box::pin($crate::suite::$module::$case(world, memory)).await;)*
+        }
+    };
+    (@test $target:expr, [$($attribute:tt)*], $layouts:ident, $module:ident::$case:ident) => {
+        #[test]
+        $($attribute)*
+        fn $case() {
+            $target.run(&($target.$layouts)(), $crate::suite::$module::$case);
+        }
+    };
+}
+
+pub(crate) use tests;
+
+/// Evaluates `$body` once for each element type, with `$T` naming the type.
+macro_rules! for_each_type {
+    ($T:ident => $body:expr) => {
+        $crate::suite::for_each_type!($T in [
+            i8, u8, i32, u32, i64, u64, async_ccl::half::f16, async_ccl::half::bf16, f32, f64
+        ] => $body)
+    };
+    ($T:ident in [$($type:ty),*] => $body:expr) => {
+        $({
+            type $T = $type;
+            $body;
+        })*
+    };
+}
+
+pub(crate) use for_each_type;
+
+/// The ranks before and after this one, in a ring.
+fn neighbours(group: &Group) -> (usize, usize) {
+    let (rank, size) = (group.rank(), group.size());
+    ((rank + size - 1) % size, (rank + 1) % size)
+}
