@@ -1,3 +1,30 @@
-//! The `async-ccl` program.
+//! The `async-ccl` program. It uses the library through its public API only.
 
-fn main() {}
+mod bench;
+mod launch;
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Starts and measures jobs that use the async-ccl library.
+#[derive(Debug, Parser)]
+#[command(name = "async-ccl", version)]
+enum Command {
+    Run(run::Args),
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        // There is nowhere left to report a failure to report.
+        let _ = writeln!(io::stderr(), "async-ccl: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,67 @@
+//! Lets an example start its own ranks, so that it needs no launcher.
+
+use std::net::Ipv4Addr;
+use std::process::{self, Command, ExitStatus, Stdio};
+use std::sync::mpsc;
+use std::{env, io, thread};
+
+use anyhow::{Context, Result, ensure};
+use async_ccl::{Device, Group, TcpStore};
+
+/// Set for a rank whose standard input is a pipe from [`start`]. It exits when that pipe closes,
+/// which the kernel sees to however the parent ends.
+const TETHERED: &str = "EXAMPLE_RANK_IS_TETHERED";
+
+/// Whether this process is a rank, started by [`start`] or by a launcher.
+pub fn is_rank() -> bool {
+    env::var_os("RANK").is_some()
+}
+
+/// Runs this program again as `size` ranks. The first that ends in a way that is not `acceptable`
+/// ends them all.
+pub fn start(size: usize, acceptable: impl Fn(ExitStatus) -> bool) -> Result<()> {
+    let store = TcpStore::serve((Ipv4Addr::LOCALHOST, 0))?;
+    let (report, exits) = mpsc::channel();
+    thread::scope(|scope| {
+        // These are dropped on the way out, before the scope waits for the ranks.
+        let mut tethers = Vec::new();
+        for rank in 0..size {
+            let mut child = Command::new(env::current_exe()?)
+                .args(env::args_os().skip(1))
+                .env("RANK", rank.to_string())
+                .env("WORLD_SIZE", size.to_string())
+                .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
+                .env("MASTER_PORT", store.local_addr().port().to_string())
+                .env("TORCHELASTIC_USE_AGENT_STORE", "True")
+                .env(TETHERED, "1")
+                .stdin(Stdio::piped())
+                .spawn()
+                .with_context(|| format!("cannot start rank {rank}"))?;
+            tethers.push(child.stdin.take());
+            let report = report.clone();
+            scope.spawn(move || report.send((rank, child.wait())));
+        }
+        let mut any_succeeded = false;
+        for (rank, status) in exits.iter().take(size) {
+            let status = status?;
+            ensure!(acceptable(status), "rank {rank} ended with {status}");
+            any_succeeded |= status.success();
+        }
+        ensure!(any_succeeded, "no rank finished");
+        Ok(())
+    })
+}
+
+/// Joins the other ranks, who must number `expected` in all if that is given.
+pub async fn join(expected: Option<usize>) -> Result<Group> {
+    if env::var_os(TETHERED).is_some() {
+        thread::spawn(|| {
+            let _ = io::copy(&mut io::stdin(), &mut io::sink());
+            process::exit(1)
+        });
+    }
+    let world = Group::from_env(&Device::host()).await?;
+    let size = world.size();
+    ensure!(expected.is_none_or(|ranks| ranks == size), "--ranks differs from WORLD_SIZE ({size})");
+    Ok(world)
+}

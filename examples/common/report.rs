@@ -1,0 +1,76 @@
+//! Shows how training goes, and judges how it went. Whichever rank is 0 at the time speaks.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use async_ccl::Group;
+
+use super::model;
+use super::text::Text;
+use super::trainer::Trainer;
+
+/// How many lines of progress a run prints.
+const LINES: u64 = 20;
+
+pub struct Report {
+    /// The losses since the last line of progress.
+    losses: Vec<f32>,
+    last_line: Instant,
+}
+
+impl Report {
+    pub fn begin(world: &Group, trainer: &Trainer, text: &Text) -> io::Result<Self> {
+        let (weights, ranks) = (trainer.weights.len(), world.size());
+        let plural = if ranks == 1 { "" } else { "s" };
+        let text = &text.description;
+        say(world, &format!("training {weights} weights on {text}, with {ranks} rank{plural}"))?;
+        Ok(Self { losses: Vec::new(), last_line: Instant::now() })
+    }
+
+    pub fn progress(&mut self, world: &Group, trainer: &Trainer, loss: f32) -> io::Result<()> {
+        let Trainer { step, steps, .. } = *trainer;
+        self.losses.push(loss);
+        if step < steps && step % steps.div_ceil(LINES) != 0 {
+            return Ok(());
+        }
+        let count = self.losses.len() as f32;
+        let loss = self.losses.drain(..).sum::<f32>() / count;
+        let millis = 1e3 * self.last_line.elapsed().as_secs_f32() / count;
+        self.last_line = Instant::now();
+        say(world, &format!("step {step:>5}/{steps}   loss {loss:.3}   {millis:.1} ms/step"))
+    }
+}
+
+/// Fails unless the loss has fallen and all ranks hold the same bits.
+pub async fn judge(world: &mut Group, trainer: &Trainer, text: &Text) -> Result<()> {
+    let weights = trainer.weights.read().await?;
+    let mut all = world.device().zeros(weights.len() * world.size())?;
+    world.all_gather(&trainer.weights, &mut all).await?;
+    let bits = |weights: &[f32]| Vec::from_iter(weights.iter().map(|weight| weight.to_bits()));
+    let own = bits(weights);
+    for (rank, theirs) in all.read().await?.chunks(weights.len()).enumerate() {
+        ensure!(bits(theirs) == own, "the weights differ from those of rank {rank}");
+    }
+
+    let (before, after) = (mean_loss(&model::initial_weights(), text), mean_loss(weights, text));
+    ensure!(after < before, "the loss did not fall: it went from {before:.3} to {after:.3}");
+
+    let mut hasher = DefaultHasher::new();
+    own.hash(&mut hasher);
+    say(world, &format!("the loss fell from {before:.3} to {after:.3} nats per byte"))?;
+    Ok(say(world, &format!("all ranks hold the same weights (hash {:016x})", hasher.finish()))?)
+}
+
+/// The loss on a fixed sample, so that two sets of weights can be compared.
+fn mean_loss(weights: &[f32], text: &Text) -> f32 {
+    const EXAMPLES: usize = 1024;
+    let mut tape = vec![0.0; model::tape_len(EXAMPLES)];
+    model::forward(weights, &text.sample(u64::MAX, EXAMPLES), 1.0 / EXAMPLES as f32, &mut tape)
+}
+
+/// Prints `line` once for the whole group.
+pub fn say(world: &Group, line: &str) -> io::Result<()> {
+    if world.rank() == 0 { writeln!(io::stdout(), "{line}") } else { Ok(()) }
+}

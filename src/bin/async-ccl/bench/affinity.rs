@@ -1,0 +1,37 @@
+//! Gives each rank a core of its own, as the MPI launchers do.
+
+use std::io;
+
+/// Binds this thread, and those it starts later, to the core that `LOCAL_RANK` picks.
+///
+/// Does nothing if the host's ranks outnumber the cores that this process may use.
+#[cfg(target_os = "linux")]
+pub fn bind_to_own_core() -> io::Result<()> {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    let variable = |name| std::env::var(name).ok()?.parse::<usize>().ok();
+    let (Some(rank), Some(ranks)) = (variable("LOCAL_RANK"), variable("LOCAL_WORLD_SIZE")) else {
+        return Ok(());
+    };
+    let allowed = sched_getaffinity(None)?;
+    let mut cpus = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)));
+    // Hardware threads of one core share its units, so each core's first comes before any second.
+    cpus.sort_by_cached_key(|&cpu| first_sibling(cpu).is_some_and(|first| first != cpu));
+    if rank < ranks && ranks <= cpus.len() {
+        let mut own = CpuSet::new();
+        own.set(cpus[rank]);
+        sched_setaffinity(None, &own)?;
+    }
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+fn first_sibling(cpu: usize) -> Option<usize> {
+    let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+    std::fs::read_to_string(path).ok()?.split([',', '-', '\n']).next()?.parse().ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn bind_to_own_core() -> io::Result<()> {
+    Ok(())
+}

@@ -1,0 +1,220 @@
+//! One operation at one size: its buffers, its call, and the result that it must give.
+//!
+//! Inputs are small integers, never zero, that differ between ranks and repeat with a prime period.
+//! So sums are exact, and data from the wrong rank or the wrong offset are noticed.
+
+use anyhow::{Context, Result, bail};
+use async_ccl::half::{bf16, f16};
+use async_ccl::{Buffer, Element, Group, ReduceOp, Work};
+
+use super::op::Op;
+use super::sizes::Size;
+
+const PERIOD: usize = 251;
+
+/// An element type that the benchmark can fill and check.
+pub trait Sample: Element + Into<f32> {
+    fn nearest(value: f32) -> Self;
+}
+
+impl Sample for f32 {
+    fn nearest(value: f32) -> Self {
+        value
+    }
+}
+
+impl Sample for f16 {
+    fn nearest(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+impl Sample for bf16 {
+    fn nearest(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Buffers {
+    /// `Device::zeros`, which local peers read in place
+    Allocated,
+    /// `Buffer::from(Vec)`, which local peers cannot map
+    Adopted,
+}
+
+impl Buffers {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allocated => "allocated",
+            Self::Adopted => "adopted",
+        }
+    }
+
+    async fn make<T: Sample>(
+        self,
+        world: &Group,
+        len: usize,
+        fill: Pattern<T>,
+    ) -> Result<Buffer<T>> {
+        let mut buffer = match self {
+            Self::Allocated => world.device().zeros(len)?,
+            Self::Adopted => Buffer::from(vec![T::default(); len]),
+        };
+        for chunk in buffer.write().await?.chunks_mut(PERIOD) {
+            chunk.copy_from_slice(&fill.0[..chunk.len()]);
+        }
+        Ok(buffer)
+    }
+}
+
+pub struct Case<T: Sample> {
+    pub op: Op,
+    rank: usize,
+    input: Buffer<T>,
+    output: Buffer<T>,
+}
+
+impl<T: Sample> Case<T> {
+    /// Rounds `size` down to whole elements and shares. Returns `None` if that leaves nothing.
+    pub async fn new(world: &Group, op: Op, size: Size, buffers: Buffers) -> Result<Option<Self>> {
+        let (rank, ranks) = (world.rank(), world.size());
+        let elements = size.0 / size_of::<T>();
+        let share = elements / ranks;
+        let full = if op.has_shares() { share * ranks } else { elements };
+        if full == 0 && op != Op::Barrier {
+            return Ok(None);
+        }
+        let (input_len, output_len) = match op {
+            Op::AllReduceInPlace => (0, full),
+            Op::AllGather => (share, full),
+            Op::ReduceScatter => (full, share),
+            _ => (full, full),
+        };
+        let initial = if op == Op::AllReduceInPlace { Pattern::of(rank) } else { Pattern::zero() };
+        let context = || format!("cannot make buffers for {op} of {size}");
+        let input =
+            buffers.make(world, input_len, Pattern::of(rank)).await.with_context(context)?;
+        let output = buffers.make(world, output_len, initial).await.with_context(context)?;
+        Ok(Some(Self { op, rank, input, output }))
+    }
+
+    /// The size of the full buffer.
+    pub fn size(&self) -> Size {
+        Size(self.input.len().max(self.output.len()) * size_of::<T>())
+    }
+
+    /// Makes the call and waits for it. Only a broadcast has a use for `root`.
+    #[inline]
+    pub async fn call(&mut self, world: &mut Group, root: usize) -> async_ccl::Result<()> {
+        let Self { input, output, .. } = self;
+        match self.op {
+            Op::AllReduce | Op::Overlap => self.start_all_reduce(world).await,
+            Op::AllReduceInPlace => world.all_reduce(output, ReduceOp::Max).await,
+            Op::Broadcast if self.rank == root => world.broadcast(input, root).await,
+            Op::Broadcast => world.broadcast(output, root).await,
+            Op::AllGather => world.all_gather(&*input, output).await,
+            Op::ReduceScatter => world.reduce_scatter(&*input, output, ReduceOp::Sum).await,
+            Op::AllToAll => world.all_to_all(&*input, output).await,
+            Op::Barrier => world.barrier().await,
+            Op::SendRecv if self.rank == 0 => {
+                world.send(&*input, 1, 0).await?;
+                world.recv(output, 1, 0).await
+            }
+            Op::SendRecv if self.rank == 1 => {
+                world.recv(output, 0, 0).await?;
+                world.send(&*input, 0, 0).await
+            }
+            Op::SendRecv => Ok(()),
+        }
+    }
+
+    pub fn start_all_reduce(&mut self, world: &mut Group) -> Work {
+        world.all_reduce_into(&self.input, &mut self.output, ReduceOp::Sum)
+    }
+
+    /// Checks the output. After broadcasts, the last root must have been the last rank.
+    pub async fn verify(&self, world: &Group) -> Result<()> {
+        let (rank, ranks, last) = (self.rank, world.size(), world.size() - 1);
+        let output = self.output.read().await?;
+        let shares = || output.chunks(output.len() / ranks).enumerate();
+        let checked = match self.op {
+            Op::AllReduce | Op::Overlap => Pattern::sum(ranks).check(output, 0),
+            Op::AllReduceInPlace => Pattern::of(last).check(output, 0),
+            Op::Broadcast => Pattern::of(last - usize::from(rank == last)).check(output, 0),
+            Op::AllGather => shares().try_for_each(|(peer, got)| Pattern::of(peer).check(got, 0)),
+            Op::ReduceScatter => Pattern::sum(ranks).check(output, rank * output.len()),
+            Op::AllToAll => {
+                shares().try_for_each(|(peer, got)| Pattern::of(peer).check(got, rank * got.len()))
+            }
+            Op::SendRecv if rank < 2 => Pattern::of(1 - rank).check(output, 0),
+            Op::SendRecv | Op::Barrier => Ok(()),
+        };
+        checked.with_context(|| format!("{} of {} gave a wrong result", self.op, self.size()))
+    }
+}
+
+/// One period of a buffer's contents.
+struct Pattern<T>([T; PERIOD]);
+
+impl<T: Sample> Pattern<T> {
+    fn zero() -> Self {
+        Self([T::default(); PERIOD])
+    }
+
+    /// The input of `rank`.
+    fn of(rank: usize) -> Self {
+        Self(std::array::from_fn(|index| Self::element(rank, index)))
+    }
+
+    /// The sum of all inputs, taken in `f32` and rounded once, as the library promises.
+    fn sum(ranks: usize) -> Self {
+        Self(std::array::from_fn(|index| {
+            T::nearest((0..ranks).map(|rank| Self::element(rank, index).into()).sum())
+        }))
+    }
+
+    fn element(rank: usize, index: usize) -> T {
+        T::nearest(((rank + 1) * (index + 1)) as f32)
+    }
+
+    /// Checks that `values` are this pattern, starting from its element `offset`.
+    fn check(&self, values: &[T], offset: usize) -> Result<()> {
+        let expected = self.0.iter().cycle().skip(offset % PERIOD);
+        match values.iter().zip(expected).enumerate().find(|(_, (got, wanted))| got != wanted) {
+            Some((index, (got, wanted))) => {
+                bail!("element {} is {got}, and should be {wanted}", offset + index)
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use async_ccl::Device;
+    use futures::future::join_all;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn verification_notices_one_wrong_element() {
+        let groups = Group::builder().local(&[Device::host(), Device::host()]).await.unwrap();
+        join_all(groups.into_iter().map(async |mut world| {
+            for op in Op::ALL.into_iter().filter(|&op| op != Op::Barrier) {
+                let case = Case::<f32>::new(&world, op, Size(4000), Buffers::Allocated);
+                let mut case = case.await.unwrap().unwrap();
+                for root in 0..world.size() {
+                    case.call(&mut world, root).await.unwrap();
+                }
+                case.verify(&world).await.unwrap();
+
+                *case.output.write().await.unwrap().last_mut().unwrap() += 1.0;
+                let error = case.verify(&world).await.unwrap_err();
+                assert_eq!(error.to_string(), format!("{op} of 4000 B gave a wrong result"));
+            }
+            world.close().await.unwrap();
+        }))
+        .await;
+    }
+}

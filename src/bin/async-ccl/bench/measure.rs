@@ -1,0 +1,176 @@
+//! How calls are timed.
+//!
+//! Every time is the slowest rank's, and all ranks learn it, so they all take the same decisions.
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use async_ccl::{Buffer, Group, ReduceOp, Result};
+
+use super::case::{Case, Sample};
+use super::op::Op;
+
+/// A batch of calls is doubled until it lasts this many seconds.
+const BATCH_SECONDS: f64 = 0.005;
+/// The batches of one figure aim to last this many seconds in all.
+const FIGURE_SECONDS: f64 = 0.15;
+const MIN_BATCHES: usize = 5;
+const MAX_BATCHES: usize = 31;
+const OVERLAP_ROUNDS: usize = 15;
+
+pub struct Stopwatch {
+    seconds: Buffer<f64>,
+}
+
+/// What a rank does while an all-reduce is under way.
+#[derive(Clone, Copy)]
+pub enum Compute {
+    /// Stands for a busy accelerator and a free core.
+    Sleep,
+    /// A fixed amount of arithmetic.
+    Cpu,
+}
+
+/// Median seconds of an all-reduce alone, of computing alone, and of the two together.
+pub struct Overlap {
+    pub communicate: f64,
+    pub compute: f64,
+    pub both: f64,
+}
+
+impl Stopwatch {
+    pub fn new(world: &Group) -> Result<Self> {
+        Ok(Self { seconds: world.device().zeros(1)? })
+    }
+
+    /// The median seconds per call.
+    pub async fn latency<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+    ) -> Result<f64> {
+        let mut calls = if case.op == Op::Broadcast { world.size() } else { 1 };
+        // The first batch pays for connections and page faults.
+        self.batch(world, case, calls).await?;
+        let batch_seconds = loop {
+            let seconds = self.batch(world, case, calls).await?;
+            if seconds >= BATCH_SECONDS {
+                break seconds;
+            }
+            calls *= 2;
+        };
+        let mut times = Vec::new();
+        for _ in 0..((FIGURE_SECONDS / batch_seconds) as usize).clamp(MIN_BATCHES, MAX_BATCHES) {
+            times.push(self.batch(world, case, calls).await?);
+        }
+        let legs = if case.op == Op::SendRecv { 2 } else { 1 };
+        Ok(median(times) / (calls * legs) as f64)
+    }
+
+    async fn batch<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+        calls: usize,
+    ) -> Result<f64> {
+        let roots = (0..world.size()).cycle().take(calls);
+        world.barrier().await?;
+        let start = Instant::now();
+        for root in roots {
+            case.call(world, root).await?;
+        }
+        self.slowest(world, start.elapsed()).await
+    }
+
+    /// Times an all-reduce beside computing that lasts about as long.
+    pub async fn overlap<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+        compute: Compute,
+    ) -> Result<Overlap> {
+        let mut amount = 2e6;
+        for _ in 0..2 {
+            let trial = self.rounds(world, case, 3, || compute.run(amount as u64)).await?;
+            amount *= trial.communicate / trial.compute;
+        }
+        self.rounds(world, case, OVERLAP_ROUNDS, || compute.run(amount as u64)).await
+    }
+
+    /// The three measurements take turns, so that a drift in the machine's speed hits them alike.
+    async fn rounds<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+        rounds: usize,
+        compute: impl Fn(),
+    ) -> Result<Overlap> {
+        const TURNS: [(bool, bool); 3] = [(true, false), (false, true), (true, true)];
+        let mut times = TURNS.map(|_| Vec::new());
+        for _ in 0..rounds {
+            for ((communicates, computes), times) in TURNS.into_iter().zip(&mut times) {
+                world.barrier().await?;
+                let start = Instant::now();
+                let work = communicates.then(|| case.start_all_reduce(world));
+                if computes {
+                    compute();
+                }
+                if let Some(work) = work {
+                    work.await?;
+                }
+                times.push(self.slowest(world, start.elapsed()).await?);
+            }
+        }
+        let [communicate, compute, both] = times.map(median);
+        Ok(Overlap { communicate, compute, both })
+    }
+
+    async fn slowest(&mut self, world: &mut Group, own: Duration) -> Result<f64> {
+        self.seconds.write().await?[0] = own.as_secs_f64();
+        world.all_reduce(&mut self.seconds, ReduceOp::Max).await?;
+        Ok(self.seconds.read().await?[0])
+    }
+}
+
+impl Compute {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sleep => "sleep",
+            Self::Cpu => "cpu",
+        }
+    }
+
+    /// Takes a time in proportion to `amount`, without calling the library.
+    fn run(self, amount: u64) {
+        match self {
+            Self::Sleep => std::thread::sleep(Duration::from_nanos(amount)),
+            Self::Cpu => {
+                black_box((0..amount).fold(black_box(1.0_f64), |x, _| x * 0.999 + 0.5));
+            }
+        }
+    }
+}
+
+impl Overlap {
+    /// How much of the all-reduce the computing hid, as the OSU benchmarks define it.
+    pub fn percent(&self) -> f64 {
+        let exposed = (self.both - self.compute) / self.communicate;
+        100.0 * (1.0 - exposed).clamp(0.0, 1.0)
+    }
+}
+
+fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times[times.len() / 2]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlap_is_the_hidden_share_of_the_all_reduce() {
+        let percent = |both| Overlap { communicate: 4.0, compute: 5.0, both }.percent();
+        assert_eq!([4.5, 5.0, 6.0, 9.0, 12.0].map(percent), [100.0, 100.0, 75.0, 0.0, 0.0]);
+    }
+}

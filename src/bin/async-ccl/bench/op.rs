@@ -1,0 +1,112 @@
+//! The operations that can be timed.
+
+use std::ffi::OsStr;
+use std::fmt;
+
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+
+use super::sizes::Size;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// A sum, out of place.
+    AllReduce,
+    /// A maximum, so that the values stay finite although each call reads the last one's result.
+    AllReduceInPlace,
+    /// From each rank in turn, so that calls do not pipeline.
+    Broadcast,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Barrier,
+    /// Half of a round trip between ranks 0 and 1.
+    SendRecv,
+    /// [`AllReduce`](Self::AllReduce), with computing between the call and the wait.
+    Overlap,
+}
+
+impl Op {
+    pub const ALL: [Self; 9] = [
+        Self::AllReduce,
+        Self::AllReduceInPlace,
+        Self::Broadcast,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::AllToAll,
+        Self::Barrier,
+        Self::SendRecv,
+        Self::Overlap,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::AllReduceInPlace => "all_reduce_in_place",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Barrier => "barrier",
+            Self::SendRecv => "sendrecv",
+            Self::Overlap => "overlap",
+        }
+    }
+
+    /// The one size at which this is timed, if `--sizes` does not apply.
+    pub fn fixed_size(self) -> Option<Size> {
+        match self {
+            Self::Barrier => Some(Size(0)),
+            Self::Overlap => Some(Size(16 << 20)),
+            _ => None,
+        }
+    }
+
+    /// Whether the full buffer consists of one equal share per rank.
+    pub fn has_shares(self) -> bool {
+        matches!(self, Self::AllGather | Self::ReduceScatter | Self::AllToAll)
+    }
+
+    /// The bytes that must cross a rank's link for each byte of the full buffer, as in nccl-tests.
+    pub fn bus_factor(self, ranks: usize) -> f64 {
+        let others = (ranks - 1) as f64 / ranks as f64;
+        match self {
+            Self::AllReduce | Self::AllReduceInPlace | Self::Overlap => 2.0 * others,
+            Self::AllGather | Self::ReduceScatter | Self::AllToAll => others,
+            Self::Broadcast | Self::SendRecv => 1.0,
+            Self::Barrier => 0.0,
+        }
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Reads a name in any library's spelling: `all_reduce`, `all-reduce` or `AllReduce`.
+#[derive(Clone)]
+pub struct Parser;
+
+impl TypedValueParser for Parser {
+    type Value = Op;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        arg: Option<&clap::Arg>,
+        value: &OsStr,
+    ) -> Result<Op, clap::Error> {
+        let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+        let wanted = letters(&value.to_string_lossy());
+        Op::ALL.into_iter().find(|op| letters(op.name()) == wanted).ok_or_else(|| {
+            PossibleValuesParser::new(Op::ALL.map(Op::name))
+                .parse_ref(command, arg, value)
+                .expect_err("an exact name would have matched")
+        })
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(Op::ALL.into_iter().map(|op| op.name().into())))
+    }
+}

@@ -1,0 +1,146 @@
+//! Prints figures as they come, from rank 0: as a table, or as one JSON object a line.
+
+use std::io::{self, Write};
+
+use async_ccl::{ElementType, Group};
+use serde::Serialize;
+
+use super::case::Buffers;
+use super::measure::{Compute, Overlap};
+use super::op::Op;
+use super::sizes::Size;
+
+pub struct Report {
+    setup: Setup,
+    silent: bool,
+    json: bool,
+    has_heading: bool,
+}
+
+/// What all figures of a run have in common.
+#[derive(Serialize)]
+struct Setup {
+    peer: &'static str,
+    transport: String,
+    ranks: usize,
+    r#type: String,
+    buffers: &'static str,
+}
+
+#[derive(Serialize)]
+struct Figure {
+    op: &'static str,
+    bytes: usize,
+    mode: &'static str,
+    median_us: f64,
+    #[serde(flatten)]
+    detail: Detail,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Detail {
+    Latency { bus_gb_per_s: f64 },
+    Overlap { comm_us: f64, compute_us: f64, overlap_pct: f64 },
+}
+
+impl Report {
+    pub fn new(world: &Group, element: ElementType, buffers: Buffers, json: bool) -> Self {
+        let transports = (0..world.size()).filter(|&peer| peer != world.rank());
+        let transports = transports.filter_map(|peer| world.transport_to(peer));
+        let mut transports = Vec::from_iter(transports.map(|transport| transport.to_string()));
+        transports.sort_unstable();
+        transports.dedup();
+        let setup = Setup {
+            peer: "async-ccl",
+            transport: transports.join("+"),
+            ranks: world.size(),
+            r#type: element.to_string(),
+            buffers: buffers.name(),
+        };
+        Self { setup, silent: world.rank() != 0, json, has_heading: false }
+    }
+
+    pub fn latency(&mut self, op: Op, size: Size, seconds: f64) -> io::Result<()> {
+        let bus_bytes = size.0 as f64 * op.bus_factor(self.setup.ranks);
+        self.print(Figure {
+            op: op.name(),
+            bytes: size.0,
+            mode: "await",
+            median_us: rounded(seconds * 1e6),
+            detail: Detail::Latency { bus_gb_per_s: rounded(bus_bytes / seconds / 1e9) },
+        })
+    }
+
+    pub fn overlap(&mut self, size: Size, compute: Compute, times: &Overlap) -> io::Result<()> {
+        self.print(Figure {
+            op: Op::Overlap.name(),
+            bytes: size.0,
+            mode: compute.name(),
+            median_us: rounded(times.both * 1e6),
+            detail: Detail::Overlap {
+                comm_us: rounded(times.communicate * 1e6),
+                compute_us: rounded(times.compute * 1e6),
+                overlap_pct: rounded(times.percent()),
+            },
+        })
+    }
+
+    pub fn too_small(&self, op: Op, size: Size) -> io::Result<()> {
+        if self.silent {
+            return Ok(());
+        }
+        let each = if op.has_shares() { " for each rank" } else { "" };
+        writeln!(io::stderr(), "skipped {op} of {size}: less than one {}{each}", self.setup.r#type)
+    }
+
+    fn print(&mut self, figure: Figure) -> io::Result<()> {
+        match (self.silent, self.json) {
+            (true, _) => Ok(()),
+            (false, true) => self.print_json(figure),
+            (false, false) => self.print_table_row(figure),
+        }
+    }
+
+    fn print_json(&self, figure: Figure) -> io::Result<()> {
+        #[derive(Serialize)]
+        struct Row<'a> {
+            #[serde(flatten)]
+            setup: &'a Setup,
+            #[serde(flatten)]
+            figure: Figure,
+        }
+        writeln!(io::stdout(), "{}", serde_json::to_string(&Row { setup: &self.setup, figure })?)
+    }
+
+    fn print_table_row(&mut self, figure: Figure) -> io::Result<()> {
+        let mut out = io::stdout().lock();
+        if !std::mem::replace(&mut self.has_heading, true) {
+            let Setup { ranks, transport, r#type, buffers, .. } = &self.setup;
+            writeln!(out, "{ranks} ranks over {transport}, {type}, {buffers} buffers\n")?;
+            writeln!(
+                out,
+                "{:20}{:>12}{:>16}{:>24}",
+                "op", "size", "latency (us)", "bus bandwidth (GB/s)"
+            )?;
+        }
+        let Figure { op, mode, median_us, .. } = figure;
+        let size = Size(figure.bytes);
+        match figure.detail {
+            Detail::Latency { bus_gb_per_s } => {
+                writeln!(out, "{op:20}{size:>12}{median_us:>16.2}{bus_gb_per_s:>24.3}")
+            }
+            Detail::Overlap { comm_us, compute_us, overlap_pct } => writeln!(
+                out,
+                "{:20}{size:>12}{median_us:>16.2}    {overlap_pct:.0}% hidden \
+                 (alone: all-reduce {comm_us:.0} us, compute {compute_us:.0} us)",
+                format!("{op}, {mode}"),
+            ),
+        }
+    }
+}
+
+/// Drops the digits that no clock supports.
+fn rounded(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}

@@ -1,0 +1,136 @@
+//! A process's descendants: starting, signalling, reaping and killing them.
+//!
+//! On Linux this process adopts every descendant whose parent dies, so none escapes by leaving its
+//! process group or session. Elsewhere only the process groups that it started are in reach.
+//!
+//! Signals go only to children that have not been reaped, and to their groups, so a process id is
+//! never used after the kernel could have given it to someone else.
+
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
+
+use rustc_hash::FxHashSet;
+use rustix::process::{self, Pid, Signal, WaitOptions};
+
+pub struct Family {
+    started: FxHashSet<Pid>,
+    /// Children from before `exec`, such as the `tee` of `> >(tee log)`. They are left alone.
+    inherited: FxHashSet<Pid>,
+}
+
+pub enum Reaped {
+    Child(Pid, ExitStatus),
+    NotYet,
+    NoChildren,
+}
+
+impl Family {
+    pub fn adopt_orphans() -> Self {
+        os::become_reaper();
+        Self { started: FxHashSet::default(), inherited: os::children().collect() }
+    }
+
+    /// Starts `command` in a new process group.
+    pub fn spawn(&mut self, command: &mut Command) -> io::Result<Pid> {
+        os::die_with_parent(command);
+        let pid = Pid::from_child(&command.process_group(0).spawn()?);
+        self.started.insert(pid);
+        Ok(pid)
+    }
+
+    /// Collects one child that has ended, without blocking.
+    pub fn reap(&mut self) -> Reaped {
+        match process::wait(WaitOptions::NOHANG) {
+            Ok(Some((pid, status))) => {
+                self.forget(pid);
+                Reaped::Child(pid, ExitStatus::from_raw(status.as_raw()))
+            }
+            Ok(None) => Reaped::NotYet,
+            Err(_) => Reaped::NoChildren,
+        }
+    }
+
+    /// Sends `signal` once to each process group that holds a child.
+    pub fn signal(&self, signal: Signal) {
+        let groups = self.children().into_iter().filter_map(|pid| process::getpgid(Some(pid)).ok());
+        for group in groups.filter(|&group| group != process::getpgrp()).collect::<FxHashSet<_>>() {
+            // This fails only for a group that has ended, or that now belongs to another user.
+            let _ = process::kill_process_group(group, signal);
+        }
+    }
+
+    /// Kills and reaps every descendant that this user may kill, a generation at a time.
+    pub fn kill(&mut self) {
+        loop {
+            self.signal(Signal::KILL);
+            let mut dying = self.children();
+            dying.retain(|&pid| process::kill_process(pid, Signal::KILL).is_ok());
+            if dying.is_empty() {
+                return;
+            }
+            for pid in dying {
+                // An interrupted wait is made again in the next round.
+                let _ = process::waitpid(Some(pid), WaitOptions::empty());
+                self.forget(pid);
+            }
+        }
+    }
+
+    fn children(&self) -> FxHashSet<Pid> {
+        let adopted = os::children().filter(|pid| !self.inherited.contains(pid));
+        adopted.chain(self.started.iter().copied()).collect()
+    }
+
+    fn forget(&mut self, pid: Pid) {
+        self.started.remove(&pid);
+        self.inherited.remove(&pid);
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod os {
+    use std::fs;
+
+    use super::*;
+
+    pub fn become_reaper() {
+        // A sandbox may refuse, which leaves the process groups.
+        let _ = process::set_child_subreaper(Some(process::getpid()));
+    }
+
+    /// Covers the case in which both of the launcher's processes are killed at once.
+    pub fn die_with_parent(command: &mut Command) {
+        let arm = || Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?);
+        // SAFETY: `arm` makes one system call, and neither allocates nor locks.
+        unsafe { command.pre_exec(arm) };
+    }
+
+    pub fn children() -> impl Iterator<Item = Pid> {
+        let this = process::getpid();
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries
+            .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+            .filter(move |&pid| parent_of(pid) == Some(this))
+    }
+
+    fn parent_of(pid: Pid) -> Option<Pid> {
+        // The line begins `pid (name) state parent`, and the name may hold any bytes.
+        let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
+        let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        Pid::from_raw(fields.split_whitespace().nth(1)?.parse().ok()?)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod os {
+    use super::*;
+
+    pub fn become_reaper() {}
+
+    pub fn die_with_parent(_: &mut Command) {}
+
+    pub fn children() -> impl Iterator<Item = Pid> {
+        std::iter::empty()
+    }
+}

@@ -1,0 +1,70 @@
+//! Starts the ranks of a job on this host, and sees that none of its processes outlives it.
+//!
+//! ```text
+//! front ── supervisor ─┬─ rank 0 ── …
+//!                      └─ rank 1 ── …
+//! ```
+//!
+//! A process that is killed cannot clean up, so the launcher is two processes, and each cleans up
+//! after the other. The *front* is the one that the user started; it only passes signals on. The
+//! *supervisor* does the work, in a session of its own, where nothing aimed at the front's process
+//! group reaches it. Each rank leads a process group, so that a signal also reaches its children.
+
+mod family;
+mod front;
+mod output;
+mod signals;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{ExitCode, ExitStatus};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use self::front::Role;
+
+/// What to start, and how to treat it.
+#[derive(Debug)]
+pub struct Job {
+    pub program: PathBuf,
+    pub arguments: Vec<OsString>,
+    pub ranks: usize,
+    /// Whether the other ranks go on when one fails.
+    pub keep_going: bool,
+    /// The time between telling the ranks to end and killing them.
+    pub grace: Duration,
+    /// Whether standard output is labelled by rank, as standard error always is.
+    pub label_stdout: bool,
+}
+
+impl Job {
+    pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
+}
+
+/// Runs `job` to its end.
+///
+/// This forks and returns in both processes, so call it before any thread has started, and exit
+/// with its result.
+pub fn launch(job: &Job) -> Result<ExitCode> {
+    let role = front::split().context("cannot start the supervisor")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    match role {
+        Role::Front(front) => runtime.block_on(front.wait()),
+        Role::Supervisor(lifeline) => runtime.block_on(supervisor::supervise(job, lifeline)),
+    }
+}
+
+/// The number that a shell would give for `status`.
+fn exit_code(status: ExitStatus) -> ExitCode {
+    match status.signal() {
+        Some(signal) => signal_code(signal),
+        None => ExitCode::from(status.code().unwrap_or(1) as u8),
+    }
+}
+
+fn signal_code(signal: i32) -> ExitCode {
+    ExitCode::from((128 + signal) as u8)
+}

@@ -1,0 +1,278 @@
+//! Starts the ranks, watches them, and decides when and how the job ends.
+
+use std::io::{self, PipeReader};
+use std::net::Ipv4Addr;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::time::Duration;
+use std::{fmt, future};
+
+use anyhow::{Context, Result};
+use async_ccl::TcpStore;
+use rustc_hash::FxHashMap;
+use rustix::process::{Pid, Signal};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::family::{Family, Reaped};
+use super::output::{Output, Sink};
+use super::signals::{self, Signals};
+use super::{Job, exit_code, signal_code};
+
+/// How long processes get to end by themselves before they are told to. One failure usually makes
+/// the other ranks fail too, and each should have time to say why.
+const SETTLE: Duration = Duration::from_millis(500);
+
+/// How long an interrupted job waits for its output to be read.
+const LAST_OUTPUT: Duration = Duration::from_secs(3);
+
+/// Runs `job` until it ends, or until `lifeline` does.
+pub async fn supervise(job: &Job, lifeline: PipeReader) -> Result<ExitCode> {
+    let mut lifeline = pipe::Receiver::from_owned_fd(lifeline.into())?;
+    // Serving the store here keeps its port taken from the moment it is chosen.
+    let store = TcpStore::serve((Ipv4Addr::LOCALHOST, 0))?;
+    let supervisor = Supervisor {
+        job,
+        signals: Signals::listen()?,
+        output: Output::start()?,
+        family: KillOnDrop(Family::adopt_orphans()),
+        running: FxHashMap::default(),
+        phase: Phase::Running,
+        failures: Vec::new(),
+        any_succeeded: false,
+        interruption: None,
+    };
+    tokio::select! {
+        outcome = supervisor.run(store.local_addr().port()) => outcome,
+        _ = lifeline.read_u8() => Ok(ExitCode::FAILURE),
+    }
+}
+
+struct Supervisor<'a> {
+    job: &'a Job,
+    signals: Signals,
+    output: Output,
+    family: KillOnDrop,
+    /// The rank of each process that has yet to be reaped.
+    running: FxHashMap<Pid, usize>,
+    phase: Phase,
+    /// Ranks that failed without being told to end, earliest first.
+    failures: Vec<Exit>,
+    any_succeeded: bool,
+    interruption: Option<Interruption>,
+}
+
+struct KillOnDrop(Family);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        self.0.kill();
+    }
+}
+
+/// A job goes through these in order, and is over as soon as it has no process left.
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Running,
+    /// What is left at this time is told to end.
+    Settling(Instant),
+    /// What is left at this time is killed.
+    Stopping(Instant),
+}
+
+/// A reason to end the job that does not come from its ranks.
+enum Interruption {
+    Signal(Signal),
+    Output(io::Error),
+    Start(io::Error),
+}
+
+struct Exit {
+    rank: usize,
+    pid: Pid,
+    status: ExitStatus,
+}
+
+impl Supervisor<'_> {
+    async fn run(mut self, port: u16) -> Result<ExitCode> {
+        if let Err(error) = (0..self.job.ranks).try_for_each(|rank| self.start(rank, port)) {
+            self.interrupt(Interruption::Start(error), Signal::TERM);
+        }
+        while self.reap() {
+            tokio::select! {
+                signal = self.signals.next() => self.on_signal(signal),
+                Some(error) = self.output.broken() => {
+                    self.interrupt(Interruption::Output(error), Signal::TERM);
+                }
+                () = self.phase.end() => match self.phase {
+                    Phase::Stopping(_) => break,
+                    _ => self.stop(Signal::TERM),
+                },
+            }
+        }
+        self.finish().await
+    }
+
+    fn start(&mut self, rank: usize, port: u16) -> io::Result<()> {
+        let (stdout, stdout_writer) = io::pipe()?;
+        let (stderr, stderr_writer) = io::pipe()?;
+        let mut command = Command::new(&self.job.program);
+        command
+            .args(&self.job.arguments)
+            .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
+            .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.job.ranks.to_string())))
+            .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
+            .env("MASTER_PORT", port.to_string())
+            .env("TORCHELASTIC_USE_AGENT_STORE", "True")
+            .stdin(Stdio::null())
+            .stdout(stdout_writer)
+            .stderr(stderr_writer);
+        self.running.insert(self.family.0.spawn(&mut command)?, rank);
+
+        let label = format!("[{rank}] ");
+        self.output.relay(stdout, Sink::Stdout, if self.job.label_stdout { &label } else { "" })?;
+        self.output.relay(stderr, Sink::Stderr, &label)
+    }
+
+    /// Takes note of the processes that have ended, and returns whether any is left.
+    fn reap(&mut self) -> bool {
+        let mut exits = Vec::new();
+        let any_left = loop {
+            match self.family.0.reap() {
+                Reaped::Child(pid, status) => {
+                    exits.extend(self.running.remove(&pid).map(|rank| Exit { rank, pid, status }));
+                }
+                Reaped::NotYet => break true,
+                Reaped::NoChildren => break false,
+            }
+        };
+        // The kernel does not say which came first. A rank that was killed is the likelier cause.
+        exits.sort_by_key(|exit| exit.status.signal().is_none());
+        exits.into_iter().for_each(|exit| self.on_exit(exit));
+        any_left
+    }
+
+    fn on_exit(&mut self, exit: Exit) {
+        if matches!(self.phase, Phase::Stopping(_)) {
+            return;
+        }
+        let fatal = !exit.status.success() && !self.job.keep_going;
+        if self.phase == Phase::Running && (fatal || self.running.is_empty()) {
+            self.phase = Phase::Settling(Instant::now() + SETTLE);
+        }
+        if exit.status.success() {
+            self.any_succeeded = true;
+            return;
+        }
+        if self.phase == Phase::Running {
+            self.output.note(format_args!("{exit}; the other ranks go on"));
+        }
+        self.failures.push(exit);
+    }
+
+    fn on_signal(&mut self, signal: Signal) {
+        if signal == Signal::INT && matches!(self.interruption, Some(Interruption::Signal(_))) {
+            self.phase = Phase::Stopping(Instant::now());
+        } else if signals::ENDING.contains(&signal) {
+            self.interrupt(Interruption::Signal(signal), signal);
+        } else if signal != Signal::CHILD {
+            self.family.0.signal(signal);
+        }
+    }
+
+    fn interrupt(&mut self, interruption: Interruption, signal: Signal) {
+        self.interruption.get_or_insert(interruption);
+        self.stop(signal);
+    }
+
+    /// Tells the job's processes to end, unless they have been told.
+    fn stop(&mut self, signal: Signal) {
+        if !matches!(self.phase, Phase::Stopping(_)) {
+            self.phase = Phase::Stopping(Instant::now() + self.job.grace);
+            self.family.0.signal(signal);
+            // A stopped process acts on no signal until it runs again.
+            self.family.0.signal(Signal::CONT);
+        }
+    }
+
+    /// Kills what is left, writes out the last output, and gives the verdict.
+    async fn finish(mut self) -> Result<ExitCode> {
+        let (code, summary) = self.verdict();
+        drop(self.family);
+        let impatient = matches!(self.interruption, Some(Interruption::Signal(_)));
+        let written = tokio::select! {
+            written = self.output.finish(summary) => written,
+            signal = self.signals.next_ending() => return Ok(signal_code(signal.as_raw())),
+            () = sleep(LAST_OUTPUT), if impatient => Ok(()),
+        };
+        match written {
+            Err(error) if code == ExitCode::SUCCESS => match error.kind() {
+                io::ErrorKind::BrokenPipe => Ok(signal_code(Signal::PIPE.as_raw())),
+                _ => Err(error).context("cannot write the ranks' output"),
+            },
+            _ => Ok(code),
+        }
+    }
+
+    /// The exit code, and the lines that explain it.
+    fn verdict(&self) -> (ExitCode, Vec<String>) {
+        let mut summary = Vec::new();
+        let mut code = None;
+        if let [first, later @ ..] = &self.failures[..] {
+            summary.push(format!("first failure: {first}"));
+            summary.extend(later.iter().map(|exit| format!("later failure: {exit}")));
+            if !self.job.keep_going || (!self.any_succeeded && self.interruption.is_none()) {
+                code = Some(exit_code(first.status));
+            }
+        }
+        if let Some(interruption) = &self.interruption {
+            let (interrupted, why) = interruption.explain(self.job);
+            code.get_or_insert(interrupted);
+            summary.extend(why);
+        }
+        let mut killed = Vec::from_iter(self.running.values());
+        killed.sort_unstable();
+        summary.extend(killed.iter().map(|rank| format!("killed rank {rank}, which did not end")));
+        (code.unwrap_or(ExitCode::SUCCESS), summary)
+    }
+}
+
+impl Phase {
+    async fn end(self) {
+        match self {
+            Self::Running => future::pending().await,
+            Self::Settling(time) | Self::Stopping(time) => sleep_until(time).await,
+        }
+    }
+}
+
+impl Interruption {
+    /// The exit code that a shell's user would expect, and a message if one is needed.
+    fn explain(&self, job: &Job) -> (ExitCode, Option<String>) {
+        match self {
+            Self::Signal(signal) => (signal_code(signal.as_raw()), None),
+            Self::Output(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                (signal_code(Signal::PIPE.as_raw()), None)
+            }
+            Self::Output(error) => {
+                (ExitCode::FAILURE, Some(format!("cannot write the ranks' output: {error}")))
+            }
+            Self::Start(error) => {
+                let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+                let program = job.program.display();
+                let mut why = format!("cannot start `{program}`: {error}");
+                if job.program.components().count() == 1 && job.program.is_file() {
+                    why += &format!("; for the file in this directory, write `./{program}`");
+                }
+                (ExitCode::from(code), Some(why))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} (pid {}) ended with {}", self.rank, self.pid.as_raw_pid(), self.status)
+    }
+}

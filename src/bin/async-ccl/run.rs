@@ -1,0 +1,54 @@
+//! `async-ccl run`: the launcher's command line.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::builder::RangedU64ValueParser;
+
+use crate::launch::{self, Job};
+
+/// Start a program once per rank on this host
+///
+/// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and
+/// each line of its output is labelled with its rank. When a rank fails, the others are stopped,
+/// and the exit status is that of the first to fail.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// How many ranks to start, up to 1024
+    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    ranks: usize,
+
+    /// Let the other ranks go on when one fails, and succeed if any rank succeeds
+    #[arg(long)]
+    keep_going: bool,
+
+    /// How long ranks have to end, once told to, before they are killed [default: 5]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_grace)]
+    grace: Option<Duration>,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let (program, arguments) = args.command.split_first().context("no program to run")?;
+    launch::launch(&Job {
+        program: program.into(),
+        arguments: arguments.to_vec(),
+        ranks: args.ranks,
+        keep_going: args.keep_going,
+        grace: args.grace.unwrap_or(Job::DEFAULT_GRACE),
+        label_stdout: true,
+    })
+}
+
+fn parse_grace(text: &str) -> Result<Duration, &'static str> {
+    match text.trim().trim_end_matches('s').parse() {
+        Ok(seconds @ 0.0..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("expected a number of seconds from 0 to 86400"),
+    }
+}

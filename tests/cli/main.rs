@@ -1,0 +1,8 @@
+//! The `async-ccl` program, as a user runs it.
+
+mod bench;
+#[path = "../program/mod.rs"]
+mod program;
+mod run;
+
+const ASYNC_CCL: &str = env!("CARGO_BIN_EXE_async-ccl");

@@ -1,0 +1,151 @@
+//! The examples, as a user runs them, for a few steps.
+
+mod program;
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::program::{Outcome, Program};
+
+const PROSE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/prose.txt");
+
+/// Cargo tells a test neither where the examples are nor whether they are current, so ask it.
+static EXAMPLES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
+    let output = Command::new(env!("CARGO"))
+        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .args(["build", "--examples", "--message-format=json-render-diagnostics"])
+        .args((!cfg!(debug_assertions)).then_some("--release"))
+        .args((!cfg!(feature = "cli")).then_some("--no-default-features"))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let executable = |message: Value| {
+        Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
+    };
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+    messages.map(Result::unwrap).filter_map(executable).collect()
+});
+
+fn example(name: &str, flags: &str) -> Command {
+    let mut command = Command::new(&EXAMPLES[name]);
+    command.args(flags.split_whitespace());
+    command
+}
+
+#[cfg(feature = "cli")]
+fn launched(flags: &str, example: &Command) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_async-ccl"));
+    command.arg("run").args(flags.split(' ')).arg(example.get_program()).args(example.get_args());
+    command
+}
+
+fn train_on(path: &Path) -> Outcome {
+    Program::run(example("train", "--steps 10 --data").arg(path))
+}
+
+/// Checks that training went well, and returns the final loss.
+#[track_caller]
+fn final_loss(outcome: &Outcome) -> f32 {
+    let text = outcome.text();
+    assert_eq!(text.matches("all ranks hold the same weights").count(), 1, "{text}");
+    let (_, losses) = text.split_once("the loss fell from ").unwrap();
+    losses.split(' ').nth(2).unwrap().parse().unwrap()
+}
+
+#[test]
+fn hello_alone_is_a_group_of_one() {
+    let outcome = Program::run(&mut example("hello", ""));
+    assert_eq!(outcome.text(), "hello from rank 0 of 1: the sum is 1\n");
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn hello_sums_over_the_ranks_of_a_launcher() {
+    let outcome = Program::run(&mut launched("-n 3", &example("hello", "")));
+    for rank in 0..3 {
+        let line = format!("[{rank}] hello from rank {rank} of 3: the sum is 6\n");
+        assert!(outcome.text().contains(&line), "{outcome:?}");
+    }
+}
+
+#[test]
+fn train_learns_the_manual_in_two_processes() {
+    let outcome = Program::run(&mut example("train", "--steps 20"));
+    assert!(final_loss(&outcome) < 4.5);
+    assert!(outcome.text().contains("of README.md and docs/, with 2 ranks"));
+    assert_eq!(outcome.text().matches("ms/step").count(), 20);
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn train_ends_with_the_same_bits_under_a_launcher() {
+    let mut train = example("train", "--steps 5 --ranks 3 --data");
+    let by_itself = Program::run(train.arg(PROSE));
+    let under_run = Program::run(&mut launched("-n 3", &train));
+    let hash = by_itself.text().lines().last().unwrap();
+    assert!(hash.contains("hash") && under_run.text().ends_with(&format!("[0] {hash}\n")));
+    Program::run(&mut launched("-n 2", &train)).assert(1, "--ranks differs from WORLD_SIZE (2)");
+}
+
+#[test]
+fn train_takes_any_bytes() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut random = fastrand::Rng::with_seed(7);
+    let noise = Vec::from_iter((0..100_000).map(|_| random.u8(..)));
+    for (name, bytes) in [("one byte", &b"x"[..]), ("tiny", b"\0\xff\n"), ("noise", &noise)] {
+        let path = directory.path().join(name);
+        fs::write(&path, bytes).unwrap();
+        assert!(final_loss(&train_on(&path)) < 6.0, "{name}");
+    }
+}
+
+#[test]
+fn train_reads_only_the_start_of_a_huge_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    file.as_file().set_len(8 << 30).unwrap();
+    assert!(train_on(file.path()).text().contains("on the first 64 MiB of"));
+}
+
+#[test]
+fn train_says_once_why_it_cannot_use_a_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let root = directory.path();
+    fs::write(root.join("empty"), "").unwrap();
+    for (path, why) in [
+        (root.join("empty"), "empty is empty"),
+        (root.join("missing"), "missing: No such file"),
+        (root.to_owned(), "is a directory"),
+        ("/dev/zero".into(), "is not a regular file"),
+    ] {
+        assert_eq!(train_on(&path).assert(1, why).stderr.lines().count(), 1);
+    }
+}
+
+/// Returns once the ranks have met.
+fn start_endless_training() -> Program {
+    let training = Program::start(example("train", "--steps 1000000 --data").arg(PROSE));
+    assert!(training.line().starts_with("training "));
+    training
+}
+
+#[test]
+fn trains_ranks_end_when_it_is_killed() {
+    let training = start_endless_training();
+    training.signal(Signal::KILL);
+    // The ranks share its output, so this waits for them too.
+    assert!(!training.finish().status.success());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn train_fails_when_a_rank_is_killed() {
+    let training = start_endless_training();
+    rustix::process::kill_process(program::children(training.pid())[1], Signal::KILL).unwrap();
+    training.finish().assert(1, "rank 1");
+}
