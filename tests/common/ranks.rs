@@ -143,7 +143,8 @@ fn run_boxed(layouts: &[Layout], body: Body) {
                 }));
             }
             Mode::Processes => {
-                let with = |program: Program, (name, value): &(_, _)| program.env(name, value);
+                let with =
+                    |program: Program, (name, value): &(&str, &str)| program.env(name, value);
                 variables.iter().fold(program.case(case), with).start(size, wire).finish();
             }
         }
