@@ -44,7 +44,7 @@ fn run(options: &Options) -> Result<()> {
 
 async fn train(options: &Options, text: &Text) -> Result<()> {
     let mut world = ranks::join(options.ranks).await?;
-    let mut trainer = Trainer::new(&world.device(), options.steps)?;
+    let mut trainer = Trainer::new(world.device(), options.steps)?;
     let mut report = Report::begin(&world, &trainer, text)?;
     while trainer.step < trainer.steps {
         let loss = trainer.step(&mut world, text).await?;

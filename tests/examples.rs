@@ -149,3 +149,29 @@ fn train_fails_when_a_rank_is_killed() {
     rustix::process::kill_process(program::children(training.pid())[1], Signal::KILL).unwrap();
     training.finish().assert(1, "rank 1");
 }
+
+#[test]
+fn elastic_loses_ranks_and_ends_where_train_does() {
+    let undisturbed = Program::run(example("train", "--steps 12 --data").arg(PROSE));
+    let mut elastic = example("elastic", "--steps 12 --ranks 4 --lose 0,2 --data");
+    let outcome = Program::run(elastic.arg(PROSE));
+    for line in ["without [0]; [1, 2, 3] go on", "without [1]; [0, 2] go on", "in a group of 2"] {
+        assert!(outcome.text().contains(line), "{}", outcome.text());
+    }
+    assert!((final_loss(&outcome) - final_loss(&undisturbed)).abs() < 0.005);
+}
+
+#[cfg(feature = "cli")]
+#[test]
+fn elastic_survives_under_a_launcher_that_keeps_going() {
+    let mut elastic = example("elastic", "--steps 6 --lose 1 --data");
+    let outcome = Program::run(&mut launched("-n 3 --keep-going", elastic.arg(PROSE)));
+    assert!(final_loss(outcome.assert(0, "first failure: rank 1")) < 6.0);
+    assert!(outcome.text().contains("[0] recovered without [1]; [0, 2] go on"));
+}
+
+#[test]
+fn elastic_refuses_losses_that_it_cannot_have() {
+    Program::run(&mut example("elastic", "--lose 3")).assert(1, "numbered from 0 to 2");
+    Program::run(&mut example("elastic", "--ranks 2 --lose 1,0")).assert(1, "no rank alive");
+}

@@ -9,7 +9,8 @@ mod trainer;
 
 use std::path::Path;
 
-use async_ccl::{Device, Group, Transport};
+use async_ccl::testing::Faults;
+use async_ccl::{Device, ErrorKind, Group, Transport};
 use futures::future::join_all;
 
 use crate::model::Example;
@@ -42,7 +43,7 @@ fn gradients_match_finite_differences() {
     const NUDGE: f32 = 2e-3;
     let examples = text().sample(1, 3);
     let mut weights = model::initial_weights();
-    let (_, gradient) = loss_and_gradient(&weights, &examples);
+    let (loss, gradient) = loss_and_gradient(&weights, &examples);
 
     let mut random = fastrand::Rng::with_seed(1);
     for layer in 0..model::LAYERS {
@@ -60,10 +61,12 @@ fn gradients_match_finite_differences() {
                 loss_and_gradient(&weights, &examples).0
             });
             weights[index] = weight;
-            let (measured, claimed) = ((up - down) / (2.0 * NUDGE), gradient[index]);
+            // If a nudge crosses the corner of a ReLU, only the slope on the other side is true.
+            let measured = [(up - down) / 2.0, up - loss, loss - down].map(|rise| rise / NUDGE);
+            let claimed = gradient[index];
             assert!(
-                (measured - claimed).abs() < 1e-3 + 0.01 * claimed.abs(),
-                "layer {layer}, weight {index}: measured {measured}, claimed {claimed}"
+                measured.iter().any(|slope| (slope - claimed).abs() < 1e-3 + 0.01 * claimed.abs()),
+                "layer {layer}, weight {index}: measured {measured:?}, claimed {claimed}"
             );
         }
     }
@@ -86,7 +89,7 @@ fn train_alone(text: &Text) -> Run {
 async fn train_together(text: &Text, size: usize, transport: Transport) -> Vec<Run> {
     let devices = vec![Device::host(); size];
     let groups = Group::builder().transport(transport).local(&devices).await.unwrap();
-    join_all(groups.into_iter().map(async |mut world| {
+    join_all(groups.into_iter().map(|mut world| async move {
         let mut trainer = Trainer::new(&Device::host(), STEPS).unwrap();
         let mut losses = Vec::new();
         while trainer.step < trainer.steps {
@@ -129,4 +132,34 @@ async fn several_ranks_match_one_process_on_the_same_batches() {
             "{size} ranks over {transport}: the weights are {weight_gap} apart, after {travelled}"
         );
     }
+}
+
+#[tokio::test]
+async fn survivors_catch_up_with_the_one_that_got_furthest() {
+    let text = &text();
+    let (_, weights) = train_alone(text);
+    let mut groups = Group::builder().local(&vec![Device::host(); 4]).await.unwrap();
+    Faults::new(&groups.remove(0)).kill();
+
+    let survivors = groups.into_iter().map(|mut world| async move {
+        let mut trainer = Trainer::new(&Device::host(), STEPS).unwrap();
+        let mut alone = Group::builder().local(&[Device::host()]).await.unwrap().remove(0);
+        for _ in 0..if world.rank() == 2 { 3 } else { 2 } {
+            trainer.step(&mut alone, text).await.unwrap();
+        }
+        let error = trainer.step(&mut world, text).await.unwrap_err();
+        assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[0][..]));
+
+        world.recover().await.unwrap();
+        trainer.resynchronise(&mut world).await.unwrap();
+        assert_eq!(trainer.step, 3);
+        while trainer.step < trainer.steps {
+            trainer.step(&mut world, text).await.unwrap();
+        }
+        world.close().await.unwrap();
+        trainer.weights.to_vec().await.unwrap()
+    });
+    let ends = join_all(survivors).await;
+    assert!(ends.iter().all(|end| *end == ends[0]));
+    assert!(distance(&ends[0], &weights) < 1e-3 * distance(&weights, &model::initial_weights()));
 }

@@ -39,10 +39,11 @@ impl Text {
         pages.retain(|page| page.extension().is_some_and(|extension| extension == "md"));
         pages.sort();
 
-        let mut bytes = read(&root.join("README.md"))?;
-        for page in pages {
+        let mut bytes = Vec::new();
+        for page in [root.join("README.md")].iter().chain(&pages).filter(|page| page.is_file()) {
             bytes.extend(fs::read(page)?);
         }
+        ensure!(!bytes.is_empty(), "{} has no manual", root.display());
         Ok(Self { description: format!("{} bytes of README.md and docs/", bytes.len()), bytes })
     }
 

@@ -80,4 +80,27 @@ impl Trainer {
         self.step += 1;
         Ok(loss.read().await?[0])
     }
+
+    /// Gives every rank the weights and the step number of the one that got furthest.
+    ///
+    /// Call it after [`Group::recover`]: the last step before a failure may have succeeded on only
+    /// some ranks. If it fails, the trainer is unchanged, and it can be called again.
+    #[allow(dead_code, reason = "`train` does not recover")]
+    pub async fn resynchronise(&mut self, world: &mut Group) -> Result<()> {
+        // An update that was not run marked the weights, but did not touch them.
+        let _intact = self.weights.clear_failure().await?;
+
+        // Step numbers, unlike `Recovery::furthest`, still tell after a second recovery.
+        let device = world.device().clone();
+        let mut steps = device.zeros(world.size())?;
+        world.all_gather(&device.upload(&[self.step])?, &mut steps).await?;
+        let steps = steps.to_vec().await?;
+        let root = (0..steps.len()).max_by_key(|&rank| steps[rank]).unwrap_or(0);
+
+        // A broadcast that fails half-way then spoils nothing, and no scratch buffer stays marked.
+        let mut fresh = Self { step: steps[root], ..Self::new(&device, self.steps)? };
+        world.broadcast_into(&self.weights, &mut fresh.weights, root).await?;
+        *self = fresh;
+        Ok(())
+    }
 }

@@ -200,7 +200,7 @@ mod tests {
     #[tokio::test]
     async fn verification_notices_one_wrong_element() {
         let groups = Group::builder().local(&[Device::host(), Device::host()]).await.unwrap();
-        join_all(groups.into_iter().map(async |mut world| {
+        join_all(groups.into_iter().map(|mut world| async move {
             for op in Op::ALL.into_iter().filter(|&op| op != Op::Barrier) {
                 let case = Case::<f32>::new(&world, op, Size(4000), Buffers::Allocated);
                 let mut case = case.await.unwrap().unwrap();
