@@ -90,11 +90,18 @@ pub(crate) struct Call {
     pub(crate) rank: Option<usize>,
     /// The tag of a send or receive.
     pub(crate) tag: u32,
+    /// Whether the data is in a device's memory, for its vendor's library to move.
+    pub(crate) on_device: bool,
 }
 
 impl Call {
     pub(crate) fn new(kind: OpKind) -> Self {
-        Self { kind, element: None, op: None, count: None, rank: None, tag: 0 }
+        Self { kind, element: None, op: None, count: None, rank: None, tag: 0, on_device: false }
+    }
+
+    /// Sends and receives match first in, first out within a line. Vendors' libraries have only one.
+    pub(crate) fn line(&self) -> u32 {
+        if self.on_device { 0 } else { self.tag }
     }
 
     /// Displays as `all_reduce #42 (1024 x f32, Sum)`.
@@ -112,10 +119,11 @@ pub(crate) struct Quote<'a> {
 
 impl fmt::Display for Quote<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Call { kind, element, op, count, rank, tag } = *self.call;
+        let Call { kind, element, op, count, rank, tag, on_device } = *self.call;
+        let place = if on_device { " on the device" } else { "" };
         let data = element.map(|element| match count {
-            Some(count) => format!("{count} x {element}"),
-            None => element.to_string(),
+            Some(count) => format!("{count} x {element}{place}"),
+            None => format!("{element}{place}"),
         });
         let rank = rank.map(|rank| match kind {
             OpKind::Send => format!("to rank {rank}, tag {tag}"),
@@ -140,6 +148,8 @@ pub(crate) struct Note {
     pub(crate) label: Option<String>,
     /// Why this rank refused the call.
     pub(crate) refusal: Option<String>,
+    /// Whether a vendor's library has the refused call all the same.
+    pub(crate) moves_regardless: bool,
     pub(crate) shape: Shape,
 }
 

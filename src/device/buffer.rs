@@ -142,9 +142,14 @@ impl<T: Element> Buffer<T> {
 
     /// Waits for all queued work on the buffer, removes its failure marks, and says whether the
     /// marked ranges still hold what they held before.
+    ///
+    /// # Errors
+    ///
+    /// The cause of a mark, while a stopped peer or a stuck device may still write to its range.
+    /// Overwriting that range fails too; a new buffer is the way on.
     pub async fn clear_failure(&mut self) -> Result<Contents> {
         self.storage.quiesce(Mode::Write).await;
-        Ok(self.storage.clear_marks())
+        self.storage.clear_marks()
     }
 
     /// The blocking form of [`read`](Self::read).
@@ -175,7 +180,7 @@ impl<T: Element> Buffer<T> {
     async fn settled(&self, mode: Mode) -> Result<Region> {
         self.storage.quiesce(mode).await;
         let region = self.storage.region();
-        self.storage.check(0..region.len())?;
+        self.storage.check(0..region.len(), Mode::Read)?;
         Ok(region)
     }
 }

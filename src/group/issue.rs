@@ -142,8 +142,8 @@ impl Group {
         }
         let label = options.label.as_ref().filter(|label| label.len() <= Note::MAX_LABEL).cloned();
         let note = (label.is_some() || shape != Shape::Even)
-            .then(|| Box::new(Note { label, refusal: None, shape }));
-        Request { task, call, note, deadline: self.settings.deadline }
+            .then(|| Box::new(Note { label, shape, ..Note::default() }));
+        Request { task, call, note, deadline: self.settings.deadline, cargo: None }
     }
 }
 

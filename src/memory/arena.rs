@@ -121,7 +121,7 @@ impl Drop for Block {
     }
 }
 
-/// A read-only view of another rank's [`Arena`]. No rank ever writes to another's buffers.
+/// A view of another rank's [`Arena`]. Only what that rank has lent may be touched.
 pub(crate) struct PeerArena {
     file: SharedFile,
     segments: [OnceLock<MmapRaw>; SEGMENTS],
@@ -157,7 +157,7 @@ impl PeerArena {
         let map = match slot.get() {
             Some(map) => map,
             None => {
-                let map = self.file.map_read_only(bounds.clone())?;
+                let map = self.file.map(bounds.clone())?;
                 slot.get_or_init(|| map)
             }
         };

@@ -76,10 +76,6 @@ impl SharedFile {
         self.options(range)?.map_raw(&self.0)
     }
 
-    pub(super) fn map_read_only(&self, range: Range<u64>) -> io::Result<MmapRaw> {
-        self.options(range)?.map_raw_read_only(&self.0)
-    }
-
     fn options(&self, range: Range<u64>) -> io::Result<MmapOptions> {
         if self.0.metadata()?.len() < range.end {
             return Err(io::Error::other("the shared memory is shorter than announced"));

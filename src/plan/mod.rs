@@ -124,6 +124,8 @@ enum Algorithm {
     /// For each chunk of one piece per rank: a round in which every rank reduces its share, and
     /// one in which it collects the other shares. Each rank sends `2 (n - 1) / n` times the data.
     AllReduce { src: Span, dst: Span },
+    /// Two rounds without data, between which something else moves it.
+    Escort,
 }
 
 /// Where a round of [`Algorithm::AllReduce`] stands, with the chunk that it works on.
@@ -154,6 +156,11 @@ impl Plan {
     /// Moves no data.
     pub(crate) fn barrier(rank: usize, layout: Layout) -> Self {
         Self::exchange(rank, layout, Parts::NONE, Parts::NONE)
+    }
+
+    /// Lets ranks tell each other that they have begun, and then that they have finished.
+    pub(crate) fn escort(rank: usize, layout: Layout) -> Self {
+        Self::new(rank, layout, Algorithm::Escort, 2)
     }
 
     /// Sends `from` and reduces what every rank sends `into` one span, which may be empty.
@@ -194,6 +201,40 @@ impl Plan {
         }
     }
 
+    /// Whether all ranks hear from each other in `round`, even where there is no data.
+    #[inline]
+    pub(crate) fn is_roll_call(&self, round: usize) -> bool {
+        round == 0 || matches!(self.algorithm, Algorithm::Escort)
+    }
+
+    /// The later round, if any, in which what a peer makes of the pieces of `round` comes back.
+    /// Nothing else touches the span that takes it, so the peer may write it there at once.
+    #[inline]
+    pub(crate) fn answered_in(&self, round: usize) -> Option<usize> {
+        match (&self.algorithm, Phase::of(round)) {
+            (Algorithm::AllReduce { .. }, Phase::Reduce(chunk)) => Some(2 * chunk + 2),
+            _ => None,
+        }
+    }
+
+    /// All that this rank contributes towards the result of `peer`, whatever the rounds.
+    pub(crate) fn source(&self, peer: usize) -> Span {
+        match &self.algorithm {
+            Algorithm::Move { from, .. } | Algorithm::Reduce { from, .. } => from.of(peer),
+            Algorithm::AllReduce { src, .. } => *src,
+            Algorithm::Escort => Span::EMPTY,
+        }
+    }
+
+    /// All that the contribution of `peer` goes into, whatever the rounds.
+    pub(crate) fn target(&self, peer: usize) -> Span {
+        match &self.algorithm {
+            Algorithm::Move { to, .. } => to.of(peer),
+            Algorithm::Reduce { into: span, .. } | Algorithm::AllReduce { dst: span, .. } => *span,
+            Algorithm::Escort => Span::EMPTY,
+        }
+    }
+
     /// False if this rank overwrites what it sends without hearing that the peer has taken it.
     #[inline]
     pub(crate) fn may_lend(&self) -> bool {
@@ -213,6 +254,7 @@ impl Plan {
             (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
                 self.share(*dst, chunk, self.rank)
             }
+            (Algorithm::Escort, _) => Span::EMPTY,
         }
     }
 
@@ -228,6 +270,7 @@ impl Plan {
             (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
                 self.share(*dst, chunk, peer)
             }
+            (Algorithm::Escort, _) => Span::EMPTY,
         }
     }
 

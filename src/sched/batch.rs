@@ -18,6 +18,7 @@ pub(crate) fn batch(
     let sequence = members.first().map_or(0, |first| first.sequence);
     let batch = Arc::new(Batch { members, executor });
     let task = Task::new(kind, sequence, Some(batch.clone()), Accesses::new(), None, |node| {
+        node.make_transparent();
         for member in &batch.members {
             member.answer_to(node);
             node.link_after(member);

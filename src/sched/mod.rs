@@ -10,8 +10,13 @@
 //!
 //! **Between becoming ready and retiring, a task has its accesses to itself**: their memory is
 //! alive, nothing else writes to what it reads, and nothing else touches what it writes.
+//!
+//! There are two exceptions, and safe code sees the memory in neither. A failed task may retire
+//! while a [`Straggler`] can still write, and its marks then guard the range. And a device
+//! [runs ahead](Executor::runs_ahead) of the graph, keeping the same order with its own events.
 
 mod batch;
+mod marks;
 mod node;
 mod order;
 mod range_map;
@@ -22,9 +27,10 @@ mod work;
 use std::time::Duration;
 
 pub(crate) use self::batch::batch;
+pub use self::marks::Contents;
+pub(crate) use self::marks::{Damage, Straggler};
 pub(crate) use self::node::{Milestone, Node, Reached};
 pub(crate) use self::order::Order;
-pub use self::storage::Contents;
 pub(crate) use self::storage::{Access, Accesses, Mode, Storage};
 pub(crate) use self::task::Task;
 pub(crate) use self::work::within;
@@ -39,6 +45,12 @@ pub(crate) trait Executor: Send + Sync {
     ///
     /// This must not finish any task, or a long chain of them would overflow the stack.
     fn ready(&self, node: &Node, by_sibling: bool);
+
+    /// Whether its tasks start once their predecessors are [launched](Milestone::Launched). Their
+    /// nodes remember those predecessors.
+    fn runs_ahead(&self) -> bool {
+        false
+    }
 
     /// Lends the thread of someone who waits for `node`, for a short and bounded time.
     fn drive(&self, _node: &Node) -> Drive {

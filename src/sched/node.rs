@@ -1,5 +1,6 @@
 //! One operation's place in the dependency graph.
 
+use std::any::Any;
 use std::future::Future;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use std::task::{Context, Poll};
 
 use event_listener::{Event, EventListener};
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::task::Parked;
@@ -21,10 +23,12 @@ use crate::error::{Error, Result};
 pub(crate) enum Milestone {
     Reported = 1,
     Retired = 2,
+    /// It is in a device's queue, or has retired.
+    Launched = 4,
 }
 
 /// Set in `Node::state`, beside the milestones, when the result is an error.
-const FAILED: u8 = 4;
+const FAILED: u8 = 8;
 
 pub(super) type Dependents = SmallVec<[Arc<Node>; 2]>;
 
@@ -51,9 +55,25 @@ struct Inner {
     parent: Option<Arc<Node>>,
     /// The task, if it ended before it was ready.
     parked: Option<Box<Parked>>,
+    /// Kept until the node retires.
+    ahead: Option<Box<Ahead>>,
     /// Whether anyone ever listened. Notifying is too slow to do for nobody.
     watched: bool,
 }
+
+/// What a device needs to run ahead of the graph.
+#[derive(Default)]
+struct Ahead {
+    /// The predecessors that had not retired when the node was made.
+    earlier: Vec<Arc<Node>>,
+    /// Whether the node does nothing itself, so that to follow it is to follow `earlier`.
+    is_transparent: bool,
+    /// How the device tells that the launched work has finished.
+    signal: Option<Signal>,
+}
+
+/// Its type belongs to the back end.
+pub(crate) type Signal = Arc<dyn Any + Send + Sync>;
 
 impl Node {
     /// A node that stays blocked until [`unblock`](Self::unblock) is called once.
@@ -95,7 +115,7 @@ impl Node {
 
     /// Holds this node back until `earlier` retires.
     #[inline]
-    pub(crate) fn after(self: &Arc<Self>, earlier: &Node) {
+    pub(crate) fn after(self: &Arc<Self>, earlier: &Arc<Node>) {
         // Whoever waits for this node will not drive another executor.
         if self.link_after(earlier)
             && !self.shares_executor_with(earlier)
@@ -106,8 +126,8 @@ impl Node {
     }
 
     /// Adds the edge alone, and says whether one was needed.
-    pub(super) fn link_after(self: &Arc<Self>, earlier: &Node) -> bool {
-        if earlier.has(Milestone::Retired) || std::ptr::eq(&**self, earlier) {
+    pub(super) fn link_after(self: &Arc<Self>, earlier: &Arc<Node>) -> bool {
+        if earlier.has(Milestone::Retired) || Arc::ptr_eq(self, earlier) {
             return false;
         }
         let mut inner = earlier.inner.lock();
@@ -117,7 +137,56 @@ impl Node {
         }
         self.blockers.fetch_add(1, Relaxed);
         inner.dependents.push(self.clone());
+        drop(inner);
+
+        let runs_ahead = self.executor.as_ref().is_some_and(|executor| executor.runs_ahead());
+        let ahead = &mut self.inner.lock().ahead;
+        if runs_ahead || ahead.is_some() {
+            ahead.get_or_insert_default().earlier.push(earlier.clone());
+        }
         true
+    }
+
+    /// Says that this node touches no memory and runs nothing. It must have no edges yet.
+    pub(super) fn make_transparent(&self) {
+        self.inner.lock().ahead.get_or_insert_default().is_transparent = true;
+    }
+
+    /// The work that this node, whose executor runs ahead, must follow on the device.
+    pub(crate) fn predecessors(&self) -> Vec<Arc<Node>> {
+        let own = self.inner.lock().ahead.as_ref().map(|ahead| ahead.earlier.clone());
+        let (mut pending, mut found) = (own.unwrap_or_default(), Vec::new());
+        let mut seen = FxHashSet::default();
+        while let Some(node) = pending.pop() {
+            if seen.insert(Arc::as_ptr(&node)) {
+                match &node.inner.lock().ahead {
+                    Some(ahead) if ahead.is_transparent => {
+                        pending.extend_from_slice(&ahead.earlier)
+                    }
+                    _ => found.push(node.clone()),
+                }
+            }
+        }
+        found
+    }
+
+    /// Whether anything has been made to wait for this node.
+    pub(crate) fn has_dependents(&self) -> bool {
+        !self.inner.lock().dependents.is_empty()
+    }
+
+    /// Lets work on the same device follow this node by waiting for `signal`.
+    pub(crate) fn launch(&self, signal: Signal) {
+        let mut inner = self.inner.lock();
+        if !self.has(Milestone::Launched) {
+            inner.ahead.get_or_insert_default().signal = Some(signal);
+            self.publish(inner, Milestone::Launched as u8);
+        }
+    }
+
+    /// What it was launched with, until it retires.
+    pub(crate) fn signal(&self) -> Option<Signal> {
+        self.inner.lock().ahead.as_ref()?.signal.clone()
     }
 
     /// Removes one blocker, and says whether it was the last.
@@ -178,7 +247,9 @@ impl Node {
         }
         inner.parent = None;
         let dependents = std::mem::take(&mut inner.dependents);
-        self.publish(inner, Milestone::Reported as u8 | Milestone::Retired as u8);
+        let _ahead = inner.ahead.take();
+        let all = Milestone::Reported as u8 | Milestone::Retired as u8 | Milestone::Launched as u8;
+        self.publish(inner, all);
         Some(dependents)
     }
 

@@ -84,8 +84,9 @@ impl Order {
         });
     }
 
-    fn marker(&self, gate: Option<&Node>) -> Task {
+    fn marker(&self, gate: Option<&Arc<Node>>) -> Task {
         Task::new(OpKind::Launch, 0, None, Accesses::new(), None, |node| {
+            node.make_transparent();
             self.append(node);
             if let Some(gate) = gate {
                 node.after(gate);

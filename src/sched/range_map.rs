@@ -19,11 +19,11 @@ impl<V: Clone + Default> RangeMap<V> {
         self.entries.values().map(|(_, value)| value)
     }
 
-    /// The first value that overlaps `range`.
-    pub(super) fn first_in(&self, range: Range<usize>) -> Option<&V> {
+    /// The values that overlap `range`, in order.
+    pub(super) fn overlapping(&self, range: Range<usize>) -> impl Iterator<Item = &V> {
         let straddling = self.entries.range(..range.start).next_back();
         let straddling = straddling.filter(|(_, (end, _))| *end > range.start);
-        straddling.or_else(|| self.entries.range(range).next()).map(|(_, (_, value))| value)
+        straddling.into_iter().chain(self.entries.range(range)).map(|(_, (_, value))| value)
     }
 
     /// The value whose range is exactly `range`.
@@ -78,7 +78,8 @@ mod tests {
         for _ in 0..5000 {
             let start = rng.usize(..LEN);
             let range = start..rng.usize(start + 1..=LEN);
-            assert_eq!(map.first_in(range.clone()), model[range.clone()].iter().flatten().next());
+            let first = model[range.clone()].iter().flatten().next();
+            assert_eq!(map.overlapping(range.clone()).next(), first);
             if rng.bool() {
                 map.update(range.clone(), |value| *value += 1);
                 model[range].iter_mut().for_each(|value| *value.get_or_insert(0) += 1);
@@ -89,7 +90,7 @@ mod tests {
                     .for_each(|value| *value = value.filter(|value| value % 2 == 1));
             }
             for (at, value) in model.iter().enumerate() {
-                assert_eq!(map.first_in(at..at + 1), value.as_ref());
+                assert_eq!(map.overlapping(at..at + 1).next(), value.as_ref());
             }
         }
     }

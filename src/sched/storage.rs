@@ -8,20 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::marks::Marks;
 use super::range_map::RangeMap;
-use super::{Milestone, Node, Reached};
-use crate::error::{Error, Result};
+use super::{Contents, Damage, Milestone, Node, Reached};
+use crate::error::Result;
 use crate::memory::{Owner, Region};
-
-/// What a buffer holds where operations on it failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Contents {
-    /// What it held before: the failed operations wrote nothing.
-    Intact,
-    /// Any mixture of old, new and partial values.
-    Undefined,
-}
 
 /// How an operation uses a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +26,7 @@ pub(crate) enum Mode {
 pub(crate) type Accesses = SmallVec<[Access; 2]>;
 
 /// One operation's use of one range. It keeps the memory alive.
+#[derive(Clone)]
 pub struct Access {
     storage: Arc<Storage>,
     bytes: Range<usize>,
@@ -46,17 +38,10 @@ pub(crate) struct Storage {
     region: Region,
     owner: Mutex<Option<Owner>>,
     users: Mutex<Ledger>,
-    marks: Mutex<RangeMap<Option<Mark>>>,
+    marks: Mutex<Marks>,
     /// Whether `marks` has entries. A mark matters only to nodes that come after the one that set
     /// it, so the graph's own ordering makes it visible.
     marked: AtomicBool,
-}
-
-/// Left on a range by an operation that failed to write it.
-#[derive(Clone)]
-struct Mark {
-    cause: Error,
-    contents: Contents,
 }
 
 #[derive(Default)]
@@ -160,24 +145,30 @@ impl Storage {
         }
     }
 
-    /// The cause of the first mark in `bytes`.
+    /// Fails with the cause of the first mark that forbids using `bytes` in `mode`.
     #[inline]
-    pub(crate) fn check(&self, bytes: Range<usize>) -> Result<()> {
-        if !self.marked.load(Relaxed) || bytes.is_empty() {
-            return Ok(());
-        }
-        match self.marks.lock().first_in(bytes) {
-            Some(Some(mark)) => Err(mark.cause.clone()),
-            _ => Ok(()),
+    pub(crate) fn check(&self, bytes: Range<usize>, mode: Mode) -> Result<()> {
+        match mode {
+            _ if !self.marked.load(Relaxed) || bytes.is_empty() => Ok(()),
+            Mode::Write => self.marks.lock().check_overwrite(bytes),
+            Mode::Read | Mode::ReadWrite => self.marks.lock().check_read(bytes),
         }
     }
 
-    /// Removes every mark. No access may be pending.
-    pub(crate) fn clear_marks(&self) -> Contents {
-        let marks = std::mem::take(&mut *self.marks.lock());
+    /// Removes every mark, unless a straggler may still write. No access may be pending.
+    pub(crate) fn clear_marks(&self) -> Result<Contents> {
+        let mut marks = self.marks.lock();
+        marks.check_overwrite(Marks::EVERYWHERE)?;
         self.marked.store(false, Relaxed);
-        let intact = marks.values().flatten().all(|mark| mark.contents == Contents::Intact);
-        if intact { Contents::Intact } else { Contents::Undefined }
+        Ok(std::mem::take(&mut *marks).contents())
+    }
+}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if self.check(Marks::EVERYWHERE, Mode::Write).is_err() {
+            std::mem::forget(self.take_owner());
+        }
     }
 }
 
@@ -205,7 +196,11 @@ impl Access {
 
     #[inline]
     pub(super) fn check(&self) -> Result<()> {
-        if self.mode == Mode::Write { Ok(()) } else { self.storage.check(self.bytes.clone()) }
+        self.storage.check(self.bytes.clone(), self.mode)
+    }
+
+    pub(super) fn check_stragglers(&self) -> Result<()> {
+        self.storage.check(self.bytes.clone(), Mode::Write)
     }
 
     pub(super) fn may_be_marked(&self) -> bool {
@@ -213,21 +208,16 @@ impl Access {
     }
 
     /// Marks the range if the operation failed to write it, and clears it if it succeeded.
-    pub(super) fn settle(&self, result: &Result<()>, contents: Contents) {
+    pub(super) fn settle(&self, result: &Result<()>, damage: &Damage) {
         if self.mode == Mode::Read || self.bytes.is_empty() {
             return;
         }
         let mut marks = self.storage.marks.lock();
         match result {
-            Ok(()) => marks.retain_in(self.bytes.clone(), |_| false),
-            Err(cause) => marks.update(self.bytes.clone(), |mark| {
-                let first = mark.get_or_insert_with(|| Mark { cause: cause.clone(), contents });
-                if contents == Contents::Undefined {
-                    first.contents = contents;
-                }
-            }),
+            Ok(()) => marks.clear(self.bytes.clone()),
+            Err(cause) => marks.set(self.bytes.clone(), cause, damage),
         }
-        self.storage.marked.store(marks.len() > 0, Relaxed);
+        self.storage.marked.store(!marks.is_empty(), Relaxed);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::node::Dependents;
-use super::{Accesses, Contents, Executor, Node, Order, Work};
+use super::{Accesses, Damage, Executor, Node, Order, Work};
 use crate::call::OpKind;
 use crate::error::{Error, Result};
 use crate::memory::Region;
@@ -19,7 +19,8 @@ pub(crate) struct Task {
 /// A task that will end, with no help from its executor, when it becomes ready.
 pub(super) struct Parked {
     task: Task,
-    result: Box<dyn FnOnce() -> Result<()> + Send>,
+    result: Box<dyn FnOnce(&Task) -> Result<()> + Send>,
+    damage: Damage,
 }
 
 impl Task {
@@ -63,7 +64,18 @@ impl Task {
         self.accesses[index].region()
     }
 
-    /// Whether a ready task may run: its stream has not failed, and nothing it reads is marked.
+    /// Keeps the task's memory alive beyond its retirement.
+    pub(crate) fn accesses(&self) -> &Accesses {
+        &self.accesses
+    }
+
+    /// Whether a device may start the task early: no straggler shares its ranges.
+    pub(crate) fn check_stragglers(&self) -> Result<()> {
+        self.accesses.iter().try_for_each(|access| access.check_stragglers())
+    }
+
+    /// Whether a ready task may run: its stream has not failed, nothing that it reads is marked,
+    /// and no straggler writes where it does.
     #[inline]
     pub(crate) fn check_inputs(&self) -> Result<()> {
         if let Some(stream) = &self.stream {
@@ -76,27 +88,42 @@ impl Task {
     #[inline]
     pub(crate) fn finish(self, result: Result<()>) {
         debug_assert!(self.is_ready());
-        release(self.retire(result, Contents::Undefined));
+        release(self.retire(result, &Damage::DONE));
     }
 
-    /// Ends a task that wrote nothing and may not be ready. The error is reported at once, and
-    /// the task retires in its turn.
-    pub(crate) fn withdraw(self, error: Error) {
+    /// Ends a task that a device has run ahead of its turn. It succeeds if its inputs prove good.
+    pub(crate) fn land(self, result: Result<()>) {
+        self.park(|task| task.check_inputs().and(result), Damage::DONE);
+    }
+
+    /// Ends a task that may not be ready. The error is reported at once, and the task retires in
+    /// its turn.
+    pub(crate) fn fail(self, error: Error, damage: Damage) {
         self.node.report(Err(error.clone()));
-        self.finish_when_ready(|| Err(error));
+        self.park(|_| Err(error), damage);
+    }
+
+    /// [Fails](Self::fail) a task that wrote nothing.
+    pub(crate) fn withdraw(self, error: Error) {
+        self.fail(error, Damage::NONE);
     }
 
     /// Ends a task that writes nothing, with what `result` returns once the task is ready.
     pub(crate) fn finish_when_ready(self, result: impl FnOnce() -> Result<()> + Send + 'static) {
+        self.park(|_| result(), Damage::NONE);
+    }
+
+    fn park(self, result: impl FnOnce(&Task) -> Result<()> + Send + 'static, damage: Damage) {
         let node = self.node.clone();
-        if let Some(parked) = node.park(Box::new(Parked { task: self, result: Box::new(result) })) {
+        let parked = Box::new(Parked { task: self, result: Box::new(result), damage });
+        if let Some(parked) = node.park(parked) {
             release(parked.retire());
         }
     }
 
-    /// Records the result on the written ranges and lets go of them. `left` is what they hold if
+    /// Records the result on the written ranges and lets go of them. `damage` counts only if
     /// the task has failed.
-    fn retire(self, result: Result<()>, left: Contents) -> (Arc<Node>, Dependents) {
+    fn retire(self, result: Result<()>, damage: &Damage) -> (Arc<Node>, Dependents) {
         let Self { node, accesses, .. } = self;
         if result.is_ok()
             && !accesses.iter().any(|access| access.may_be_marked())
@@ -108,7 +135,7 @@ impl Task {
         node.report(result);
         let result = node.check();
         for access in &accesses {
-            access.settle(&result, left);
+            access.settle(&result, damage);
         }
         let dependents = node.retire(true).unwrap_or_default();
         (node, dependents)
@@ -117,7 +144,8 @@ impl Task {
 
 impl Parked {
     fn retire(self) -> (Arc<Node>, Dependents) {
-        self.task.retire((self.result)(), Contents::Intact)
+        let result = (self.result)(&self.task);
+        self.task.retire(result, &self.damage)
     }
 }
 

@@ -15,6 +15,14 @@ pub(crate) struct Frame {
     pub(crate) len: usize,
 }
 
+/// A frame's body, where it lies.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Opened {
+    pub(crate) body: Region,
+    /// Memory of the sender, as long as the body, that may be written until the frame is consumed.
+    pub(crate) answer: Option<Region>,
+}
+
 /// How far taking a frame has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -47,9 +55,21 @@ impl Lane {
     /// open it, or the link is revoked.
     #[inline]
     pub(crate) unsafe fn send(&mut self, head: Head, body: Region) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.ask(head, body, Region::EMPTY) }
+    }
+
+    /// Like [`send`](Self::send). If the body is lent, the peer may be let write to `answer`.
+    ///
+    /// # Safety
+    ///
+    /// As for `send`. Also, nothing else touches `answer` until the peer has consumed the frame, is
+    /// sure never to open it, or is no [`straggler`](super::Link::straggler) on the revoked link.
+    #[inline]
+    pub(crate) unsafe fn ask(&mut self, head: Head, body: Region, answer: Region) -> bool {
         match self {
             // SAFETY: the caller's promise.
-            Self::Shared(ring) => unsafe { ring.send(head, body) },
+            Self::Shared(ring) => unsafe { ring.send(head, body, answer) },
             // SAFETY: the caller's promise.
             Self::Tcp(wire) => wire.send(head, unsafe { body.as_slice() }),
             Self::Closed => false,
@@ -105,10 +125,12 @@ impl Lane {
     /// A lent body changes under the reader if its owner gives up, so it is read only through
     /// raw pointers, and trusted only if `consume` says so.
     #[inline]
-    pub(crate) fn open(&mut self) -> Option<Region> {
+    pub(crate) fn open(&mut self) -> Option<Opened> {
         match self {
             Self::Shared(ring) => ring.open(),
-            Self::Tcp(wire) => wire.body().map(Region::of),
+            Self::Tcp(wire) => {
+                wire.body().map(|body| Opened { body: Region::of(body), answer: None })
+            }
             Self::Closed => None,
         }
     }
@@ -130,7 +152,7 @@ impl Lane {
         if let Self::Tcp(wire) = self {
             return wire.take_into(target);
         }
-        if let Some(body) = self.open() {
+        if let Some(Opened { body, .. }) = self.open() {
             // SAFETY: the body is mapped, and is no part of the exclusively borrowed target.
             unsafe { Region::of_mut(target).copy_from(body) };
         }
@@ -151,6 +173,11 @@ impl Lane {
             Self::Tcp(wire) => wire.has_ended(),
             Self::Closed => true,
         }
+    }
+
+    /// After revoking: whether the peer has begun to write the answer to the last frame sent.
+    pub(crate) fn is_last_frame_answered(&self) -> bool {
+        matches!(self, Self::Shared(ring) if ring.is_last_frame_answered())
     }
 
     /// What is wrong with the lane itself, if anything.

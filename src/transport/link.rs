@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapRaw};
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::{Domain, Socket};
 
 use super::ring::{Ring, Segment};
@@ -21,6 +21,8 @@ pub(crate) struct Link {
     segment: Option<Arc<Segment>>,
     /// Whether the peer is in this process.
     in_process: bool,
+    /// The control socket of a peer that shares memory, kept to tell when its process has ended.
+    pulse: Option<Arc<Socket>>,
 }
 
 /// A socket to sleep on.
@@ -36,6 +38,7 @@ impl Link {
             control,
             segment: None,
             in_process: false,
+            pulse: None,
         }
     }
 
@@ -64,7 +67,8 @@ impl Link {
     fn over(segment: Arc<Segment>, control: Control, in_process: bool) -> Self {
         let [collectives, messages] =
             [0, 1].map(|lane| Lane::Shared(Ring::new(segment.clone(), lane)));
-        Self { collectives, messages, control, segment: Some(segment), in_process }
+        let pulse = control.socket.clone();
+        Self { collectives, messages, control, segment: Some(segment), in_process, pulse }
     }
 
     pub(super) fn tcp([control, collectives, messages]: [Socket; 3], max_body: usize) -> Self {
@@ -136,6 +140,18 @@ impl Link {
         }
     }
 
+    /// After [`revoke`](Self::revoke): the peer, if it is in the middle of writing an answer.
+    pub(crate) fn straggler(&self) -> Option<Writer> {
+        let writer = Writer { segment: self.segment.clone()?, pulse: self.pulse.clone()? };
+        writer.may_write().then_some(writer)
+    }
+
+    /// Revokes the link and stops using it, while the peer may still do so.
+    pub(crate) fn cut(&mut self) {
+        self.revoke();
+        *self = Self { segment: self.segment.take(), pulse: self.pulse.take(), ..Self::closed() };
+    }
+
     fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
         let lanes = [&self.collectives, &self.messages].into_iter().filter_map(|lane| match lane {
             Lane::Tcp(wire) => Some(&wire.end.socket),
@@ -161,6 +177,26 @@ impl Link {
         };
         remains.0.extend(self.sockets().filter(is_tcp).cloned());
         *self = Self::closed();
+    }
+}
+
+/// A peer that was writing to this rank's memory when the link was revoked.
+pub(crate) struct Writer {
+    segment: Arc<Segment>,
+    pulse: Arc<Socket>,
+}
+
+impl Writer {
+    /// False for good once the peer has finished the piece, or its process has ended.
+    pub(crate) fn may_write(&self) -> bool {
+        self.segment.own_lease().is_being_written() && !self.has_hung_up()
+    }
+
+    /// A rank shuts its socket only between pieces, and a kernel only after its last thread.
+    fn has_hung_up(&self) -> bool {
+        let mut fds = [PollFd::new(&self.pulse, PollFlags::empty())];
+        poll(&mut fds, Some(&Timespec::default())).is_ok()
+            && fds[0].revents().contains(PollFlags::HUP)
     }
 }
 

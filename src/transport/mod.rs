@@ -25,8 +25,8 @@ use std::sync::atomic;
 
 pub(crate) use self::card::{Card, Listener};
 pub(crate) use self::control::{Control, Hangup};
-pub(crate) use self::lane::{Frame, Head, Lane, Taken};
-pub(crate) use self::link::{Interest, Link, Remains};
+pub(crate) use self::lane::{Frame, Head, Lane, Opened, Taken};
+pub(crate) use self::link::{Interest, Link, Remains, Writer};
 pub(crate) use self::mesh::Mesh;
 use crate::error::{Error, Result};
 

@@ -4,6 +4,7 @@
 //! ring of bytes, and a count of how much the reader has consumed. A slot holds a frame's head and
 //! says where its body is: in the slot, so that a small frame costs one cache line; next in the
 //! byte ring; or on loan in the writer's arena. Consuming a frame returns its loan.
+//! A loan may come with room for an answer of the same length, which the reader writes in place.
 //!
 //! The writer alone touches a slot and its bytes until it stores the slot's stamp, and the reader
 //! alone from seeing the stamp until it stores the new count.
@@ -17,7 +18,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use memmap2::MmapRaw;
 
 use super::signals::{Doorbell, Lease};
-use super::{Frame, Head, Taken};
+use super::{Frame, Head, Opened, Taken};
 use crate::memory::{PeerArena, Region};
 
 const SLOTS: u64 = 64;
@@ -30,6 +31,8 @@ const DEPTH: usize = 4;
 const MIN_LOAN: usize = 4 << 10;
 /// Set in [`Contents::len`] when `inline` holds the arena offset of the body.
 const LENT: u32 = 1 << 31;
+/// Set beside [`LENT`] when the offset of the room for an answer follows.
+const ASKS: u32 = 1 << 30;
 
 /// The start of a link's memory. The byte rings follow it. All zeros is its initial state.
 #[repr(C, align(4096))]
@@ -151,6 +154,7 @@ struct Current {
     frame: Frame,
     body: Region,
     lent: bool,
+    answer: Option<Region>,
     /// The byte position after it.
     end: u64,
 }
@@ -221,10 +225,11 @@ impl Ring {
     ///
     /// As for [`Lane::send`](super::Lane::send).
     #[inline]
-    pub(super) unsafe fn send(&mut self, head: Head, body: Region) -> bool {
+    pub(super) unsafe fn send(&mut self, head: Head, body: Region, answer: Region) -> bool {
         let len = body.len();
         assert!(len <= self.segment.max_body);
         let loan = body.arena_offset().filter(|_| len >= MIN_LOAN && self.segment.arena.is_some());
+        let answer = answer.arena_offset().filter(|_| loan.is_some() && answer.len() == len);
         let start =
             (loan.is_none() && len > INLINE).then(|| self.segment.place(self.sent.bytes, len));
         let end = Position {
@@ -242,14 +247,16 @@ impl Ring {
         unsafe {
             let inline = &raw mut (*contents).inline;
             match (loan, start) {
-                (Some(offset), _) => inline.cast::<u64>().write_unaligned(offset),
+                (Some(offset), _) => {
+                    inline.cast::<[u64; 2]>().write_unaligned([offset, answer.unwrap_or(0)])
+                }
                 (None, Some(start)) => {
                     self.segment.bytes(self.lane, self.segment.side, start, len).copy_from(body)
                 }
                 (None, None) => Region::new(inline.cast(), len).copy_from(body),
             }
             (*contents).head = head;
-            (*contents).len = len as u32 | if loan.is_some() { LENT } else { 0 };
+            (*contents).len = len as u32 | loan.map_or(0, |_| LENT) | answer.map_or(0, |_| ASKS);
         }
         // Pairs with `peek`.
         slot.stamp.store(end.frames as u32, Release);
@@ -293,13 +300,15 @@ impl Ring {
         // SAFETY: the writer leaves the slot alone until it is consumed.
         let (word, head, inline) =
             unsafe { ((*contents).len, (*contents).head, &raw mut (*contents).inline) };
-        let (len, lent) = ((word & !LENT) as usize, word & LENT != 0);
-        let mut end = self.taken.bytes;
+        let (len, lent) = ((word & !(LENT | ASKS)) as usize, word & LENT != 0);
+        let (mut end, mut answer) = (self.taken.bytes, None);
         let body = match &self.segment.arena {
             _ if len > self.segment.max_body => return Err(io::Error::other("an oversized frame")),
-            // SAFETY: as above.
             Some(arena) if lent => {
-                arena.region(unsafe { inline.cast::<u64>().read_unaligned() }, len)?
+                // SAFETY: as above.
+                let [body, room] = unsafe { inline.cast::<[u64; 2]>().read_unaligned() };
+                answer = (word & ASKS != 0).then(|| arena.region(room, len)).transpose()?;
+                arena.region(body, len)?
             }
             None if lent => return Err(io::Error::other("a loan without an arena")),
             _ if len <= INLINE => Region::new(inline.cast(), len),
@@ -309,13 +318,23 @@ impl Ring {
                 self.segment.bytes(self.lane, self.segment.other, start, len)
             }
         };
-        Ok(Current { frame: Frame { head, len }, body, lent, end })
+        Ok(Current { frame: Frame { head, len }, body, lent, answer, end })
     }
 
     #[inline]
-    pub(super) fn open(&mut self) -> Option<Region> {
-        let current = self.current.as_ref()?;
-        (!current.lent || self.segment.peer_lease().begin_read()).then_some(current.body)
+    pub(super) fn open(&mut self) -> Option<Opened> {
+        let Current { body, lent, answer, .. } = *self.current.as_ref()?;
+        let lease = self.segment.peer_lease();
+        let is_held = match answer {
+            Some(_) => lease.begin_answer(self.taken.frames + 1),
+            None => !lent || lease.begin_read(),
+        };
+        is_held.then_some(Opened { body, answer })
+    }
+
+    /// After revoking: whether the peer has begun to answer the last frame sent.
+    pub(super) fn is_last_frame_answered(&self) -> bool {
+        self.sent.frames > 0 && self.segment.own_lease().last_answered() == self.sent.frames
     }
 
     #[inline]

@@ -4,7 +4,7 @@
 //! sees the other's write. `tests/loom.rs` compiles this file against loom's atomics.
 
 use super::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use super::atomic::{AtomicU32, fence};
+use super::atomic::{AtomicU32, AtomicU64, fence};
 
 /// Lets one end sleep without missing what the other publishes. All zeros is its initial state.
 #[derive(Default)]
@@ -32,18 +32,34 @@ impl Doorbell {
 
 /// Lets one end take back all the memory that it has lent. All zeros is its initial state.
 ///
-/// A stopped reader cannot hold the lender up: it finds out afterwards that it read rubbish.
+/// A stopped reader cannot hold the lender up: it finds out afterwards that it read rubbish. One
+/// that was stopped while writing an answer may write when it resumes, and the lender can tell.
 #[derive(Default)]
 #[repr(C, align(128))]
 pub(crate) struct Lease {
     revoked: AtomicU32,
     reading: AtomicU32,
+    /// The last frame whose answer the reader began to write.
+    answered: AtomicU64,
 }
+
+const READING: u32 = 1;
+const WRITING: u32 = 2;
 
 impl Lease {
     /// Whether the reader may read. Either way it must call [`end_read`](Self::end_read) soon.
     pub(crate) fn begin_read(&self) -> bool {
-        self.reading.store(1, Release);
+        self.begin(READING)
+    }
+
+    /// Like [`begin_read`](Self::begin_read), for a reader that also writes the answer to `frame`.
+    pub(crate) fn begin_answer(&self, frame: u64) -> bool {
+        self.answered.store(frame, Relaxed);
+        self.begin(WRITING)
+    }
+
+    fn begin(&self, visit: u32) -> bool {
+        self.reading.store(visit, Release);
         // Pairs with `revoke`.
         fence(SeqCst);
         self.revoked.load(Relaxed) == 0
@@ -68,5 +84,15 @@ impl Lease {
     /// Once this is false after [`revoke`](Self::revoke), the memory is never read again.
     pub(crate) fn is_being_read(&self) -> bool {
         self.reading.load(Acquire) != 0
+    }
+
+    /// Once this is false after [`revoke`](Self::revoke), the memory is never written again.
+    pub(crate) fn is_being_written(&self) -> bool {
+        self.reading.load(Acquire) == WRITING
+    }
+
+    /// After [`revoke`](Self::revoke): no later frame's answer is ever written.
+    pub(crate) fn last_answered(&self) -> u64 {
+        self.answered.load(Relaxed)
     }
 }

@@ -254,8 +254,11 @@ impl Collectives {
     /// Ends every collective with `cause`. Loans must have been revoked.
     pub(super) fn fail(&mut self, cause: &Error, cx: &mut Context) {
         for (mut ticket, _) in self.queue.drain(..) {
-            let wrote = ticket.has_entered() && self.exchange.wrote;
-            cx.finish(&mut ticket, Outcome::failed(cause.clone(), wrote));
+            let outcome = match ticket.has_entered() {
+                true => Outcome::Spoiled(cause.clone(), Box::new(self.exchange.damage(cx))),
+                false => Outcome::Untouched(cause.clone()),
+            };
+            cx.finish(&mut ticket, outcome);
         }
         self.withdrawn.clear();
     }

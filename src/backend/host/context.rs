@@ -1,6 +1,7 @@
 //! What all of a group's operations share: the peers, the clock and the way out.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
@@ -10,7 +11,7 @@ use super::watchdog::Deadline;
 use super::wire::{Leaving, Message, Presence};
 use crate::call::{Call, Note, OpKind, Quote};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sched::Task;
+use crate::sched::{Damage, Task};
 use crate::transport::Link;
 
 /// A call, as a group hands it over.
@@ -19,6 +20,30 @@ pub(crate) struct Request {
     pub(crate) call: Call,
     pub(crate) note: Option<Box<Note>>,
     pub(crate) deadline: Duration,
+    pub(crate) cargo: Option<Arc<dyn Cargo>>,
+}
+
+/// The data of an operation that the engine only escorts, while a vendor's library moves it.
+///
+/// The ranks compare their calls as usual, and then confirm to each other that their device has
+/// finished. An aborted device hands its peers rubbish, but its rank never confirms.
+///
+/// All but `conclude` are called with the engine's lock held.
+pub(crate) trait Cargo: Send + Sync {
+    /// Whether it moves even if the call is refused on entering, having started unchecked.
+    fn moves_regardless(&self) -> bool;
+
+    /// The call is refused, which alone is no reason to fail the group.
+    fn refuse(&self);
+
+    /// All ranks have made the same call.
+    fn clear(&self);
+
+    /// Whether the device has finished. The engine is [poked](super::Engine::poke) when it has.
+    fn has_landed(&self) -> bool;
+
+    /// Ends the task, with an error if it may not have landed.
+    fn conclude(&self, task: Task, result: Result<()>);
 }
 
 /// A call that has not finished its turn.
@@ -30,12 +55,13 @@ pub(super) struct Ticket {
     pub(super) note: Option<Box<Note>>,
     issued: Instant,
     pub(super) deadline: Deadline,
+    pub(super) cargo: Option<Arc<dyn Cargo>>,
 }
 
 impl Ticket {
     #[inline]
     pub(super) fn new(request: Request, cx: &mut Context) -> Self {
-        let Request { task, call, note, deadline } = request;
+        let Request { task, call, note, deadline, cargo } = request;
         let sequence = task.node().sequence;
         cx.last_call = Some((call.kind, sequence));
         Self {
@@ -45,6 +71,7 @@ impl Ticket {
             note,
             issued: cx.now(),
             deadline: Deadline::new(deadline),
+            cargo,
         }
     }
 
@@ -54,6 +81,12 @@ impl Ticket {
 
     pub(super) fn has_entered(&self) -> bool {
         self.deadline.entered().is_some()
+    }
+
+    /// Whether nothing is left for a device to do.
+    #[inline]
+    pub(super) fn has_landed(&self) -> bool {
+        self.cargo.as_ref().is_none_or(|cargo| cargo.has_landed())
     }
 
     /// Starts the clock of a ready call, and refuses it if its input is marked.
@@ -68,7 +101,12 @@ impl Ticket {
     /// Ends the call with `error`, and keeps the reason for the other ranks.
     #[cold]
     pub(super) fn refuse(&mut self, error: Error, cx: &mut Context) {
-        self.note.get_or_insert_default().refusal = Some(error.brief().to_owned());
+        let note = self.note.get_or_insert_default();
+        note.refusal = Some(error.brief().to_owned());
+        if let Some(cargo) = &self.cargo {
+            note.moves_regardless = cargo.moves_regardless();
+            cargo.refuse();
+        }
         cx.finish(self, Outcome::Untouched(error));
     }
 
@@ -98,20 +136,34 @@ pub(super) enum Outcome {
     /// It failed without writing anything.
     Untouched(Error),
     /// It failed after it began to write.
-    Spoiled(Error),
+    Spoiled(Error, Box<Damage>),
 }
 
 impl Outcome {
     pub(super) fn failed(error: Error, wrote: bool) -> Self {
-        if wrote { Self::Spoiled(error) } else { Self::Untouched(error) }
+        if wrote { Self::Spoiled(error, Box::new(Damage::DONE)) } else { Self::Untouched(error) }
     }
 
     #[inline]
-    pub(super) fn apply(self, task: Task) {
+    fn result(&self) -> Result<()> {
         match self {
-            Self::Succeeded => task.finish(Ok(())),
-            Self::Untouched(error) => task.withdraw(error),
-            Self::Spoiled(error) => task.finish(Err(error)),
+            Self::Succeeded => Ok(()),
+            Self::Untouched(error) | Self::Spoiled(error, _) => Err(error.clone()),
+        }
+    }
+}
+
+/// A task that has its outcome.
+pub(super) struct Finished(Task, Outcome, Option<Arc<dyn Cargo>>);
+
+impl Finished {
+    #[inline]
+    pub(super) fn apply(self) {
+        match self {
+            Self(task, outcome, Some(cargo)) => cargo.conclude(task, outcome.result()),
+            Self(task, Outcome::Succeeded, None) => task.finish(Ok(())),
+            Self(task, Outcome::Untouched(error), None) => task.withdraw(error),
+            Self(task, Outcome::Spoiled(error, damage), None) => task.fail(error, *damage),
         }
     }
 }
@@ -166,7 +218,7 @@ pub(super) struct Context {
     pub(super) rank: usize,
     pub(super) peers: Vec<Peer>,
     /// Tasks to finish once the engine's lock is released.
-    pub(super) finished: SmallVec<[(Task, Outcome); 1]>,
+    pub(super) finished: SmallVec<[Finished; 1]>,
     pub(super) history: History,
     pub(super) last_call: Option<(OpKind, u64)>,
     /// The last collective that succeeded.
@@ -228,16 +280,13 @@ impl Context {
     #[inline]
     pub(super) fn finish(&mut self, ticket: &mut Ticket, outcome: Outcome) {
         let Some(task) = ticket.task.take() else { return };
-        let result: Result<()> = match &outcome {
-            Outcome::Succeeded => {
-                self.blame = None;
-                Ok(())
-            }
-            Outcome::Untouched(error) | Outcome::Spoiled(error) => Err(error.clone()),
-        };
+        let result = outcome.result();
+        if result.is_ok() {
+            self.blame = None;
+        }
         let finished = Some((self.now(), result));
         self.history.push(OpRecord { finished, ..ticket.record() });
-        self.finished.push((task, outcome));
+        self.finished.push(Finished(task, outcome, ticket.cargo.take()));
     }
 
     /// The other ranks, starting after this one so that not everybody serves rank 0 first.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::channel::oneshot;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::context::{Absence, Peer, Request};
+use super::context::{Absence, Finished, Peer, Request};
 use super::driver::{Driver, Watch};
 use super::duty::{ATTENDED, Duty, STALE, TOUCHED};
 use super::election::Survivor;
@@ -56,6 +56,7 @@ struct Shared {
     /// Whether the driver will be woken by anything that would let a step achieve something.
     is_armed: bool,
     on_flushed: Option<oneshot::Sender<()>>,
+    on_ended: Option<Box<dyn FnOnce(Error) + Send>>,
 }
 
 /// What the driver should do about an engine next.
@@ -94,6 +95,7 @@ impl Engine {
                 idle_since: None,
                 is_armed: false,
                 on_flushed: None,
+                on_ended: None,
             }),
             duty: Duty::default(),
             driver,
@@ -158,6 +160,32 @@ impl Engine {
             let message = format!("{} aborted the group: {reason}", state.cx.peers[self.rank].name);
             state.fail(Error::blaming(ErrorKind::Cancelled, [self.rank], message));
         });
+    }
+
+    /// Fails the group on every rank, unless it already has.
+    pub(crate) fn fail(&self, cause: Error) {
+        self.change_urgently(|state| state.fail(cause));
+    }
+
+    /// Has `callback` called, outside the lock, once the group has failed or this rank has left.
+    pub(crate) fn on_ended(&self, callback: impl FnOnce(Error) + Send + 'static) {
+        self.lock().on_ended = Some(Box::new(callback));
+    }
+
+    /// Says that some [`Cargo`](super::Cargo) has landed.
+    pub(crate) fn poke(&self) {
+        let is_active = self.change(|state| {
+            while state.step() && state.cx.finished.is_empty() {}
+            state.is_active()
+        });
+        if is_active {
+            self.hand_off();
+        }
+    }
+
+    /// Such as `rank 2 (host node7, pid 811)`.
+    pub(crate) fn own_name(&self) -> String {
+        self.lock().state.cx.peers[self.rank].name.clone()
     }
 
     pub(crate) fn failure(&self) -> Option<Error> {
@@ -413,13 +441,15 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         let Some(mut shared) = self.guard.take() else { return };
-        let Shared { state, on_flushed, .. } = &mut *shared;
+        let Shared { state, on_flushed, on_ended, .. } = &mut *shared;
         state.cx.forget_time();
         let flags = self.flags | if state.cx.driver_is_stale { STALE } else { 0 };
         let finished =
             (!state.cx.finished.is_empty()).then(|| std::mem::take(&mut state.cx.finished));
         let unlogged = state.unlogged.take().map(|cause| (cause, state.recent_operations()));
         let on_flushed = on_flushed.take_if(|_| state.is_flushed());
+        let on_ended =
+            state.failure.as_ref().and_then(|cause| Some((on_ended.take()?, cause.clone())));
         // A thread that takes this lock again and again must not starve one that waits for it.
         MutexGuard::unlock_fair(shared);
 
@@ -429,7 +459,10 @@ impl Drop for Locked<'_> {
         if let Some((cause, operations)) = unlogged {
             self.engine.log_failure(&cause, &operations);
         }
-        finished.into_iter().flatten().for_each(|(task, outcome)| outcome.apply(task));
+        if let Some((callback, cause)) = on_ended {
+            callback(cause);
+        }
+        finished.into_iter().flatten().for_each(Finished::apply);
         if let Some(sender) = on_flushed {
             // The caller may have stopped waiting.
             let _ = sender.send(());

@@ -5,6 +5,11 @@
 //! until it holds all greetings and they agree. So if any rank never greets, nothing is written
 //! anywhere and no loan is read, which is what lets a collective be withdrawn. The greetings of a
 //! withdrawn collective stay in the lanes, and the next one skips them.
+//!
+//! A rank that reduces a lent piece writes the result straight into the lender's buffer where it
+//! can, and sends an empty frame in place of the piece that would have carried it.
+
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -12,14 +17,18 @@ use super::context::{Context, Ticket};
 use super::verdict::{Testimony, judge};
 use super::wire::{Header, Purpose};
 use crate::call::{Note, Shape};
+use crate::element::{ElementType, ReduceOp};
 use crate::error::Result;
 use crate::memory::Region;
 use crate::plan::{Plan, Round, Span};
 use crate::reduce::reduce;
-use crate::transport::{Frame, Taken};
+use crate::sched::{Damage, Straggler};
+use crate::transport::{Frame, Taken, Writer};
 
 /// The most frames sent to one peer in a step, which bounds the time that a step takes.
 const BURST: usize = 2;
+/// A result is copied to peers in blocks of this size, while it is in the first-level cache.
+const BLOCK: usize = 8 << 10;
 
 /// The progress of the collective that this rank has entered. It is reused for the next.
 pub(super) struct Exchange {
@@ -35,7 +44,7 @@ pub(super) struct Exchange {
     /// Rounds taken.
     taken: usize,
     /// Whether the result may have been written to.
-    pub(super) wrote: bool,
+    wrote: bool,
     /// A peer that took a loan back. Its reason is on the way, and nothing can be done meanwhile.
     spoiled_by: Option<usize>,
 }
@@ -48,6 +57,8 @@ struct Partner {
     sent: usize,
     /// Rounds taken from it.
     taken: usize,
+    /// The last two rounds whose pieces were written into its buffer. No more can be unsent.
+    answered: [Option<usize>; 2],
     note: Vec<u8>,
     greeting: Option<Header>,
 }
@@ -120,6 +131,10 @@ impl Exchange {
             if self.missing == 0 {
                 self.compare_calls(op.ticket, cx)?;
                 (self.is_agreed, moved) = (true, true);
+                self.wrote = op.plan.answered_in(0).is_some();
+                if let Some(cargo) = &op.ticket.cargo {
+                    cargo.clear();
+                }
             }
         }
         if self.is_agreed && self.taken < op.plan.rounds() {
@@ -138,7 +153,7 @@ impl Exchange {
 
     #[inline]
     fn send(&mut self, op: Entered<'_>, cx: &mut Context) -> bool {
-        let rounds = if self.is_agreed { op.plan.rounds() } else { 1 };
+        let rounds = if self.is_agreed && op.ticket.has_landed() { op.plan.rounds() } else { 1 };
         let mut moved = false;
         for peer in cx.others() {
             let (partner, link) = (&mut self.partners[peer], &mut cx.peers[peer].link);
@@ -151,13 +166,21 @@ impl Exchange {
                     partner.note_sent += part.len();
                     budget -= 1;
                 } else {
-                    let piece = op.region(op.plan.sends(partner.sent, peer));
-                    if partner.sent == 0 || piece.len() > 0 {
-                        let piece = if op.plan.may_lend() { piece } else { piece.private() };
-                        // SAFETY: the task is ready. A loan is not written to before it is taken,
-                        // by the plan; and the task does not retire before the loan is returned or
-                        // revoked, or the collective is known never to be agreed.
-                        if !unsafe { lane.send(self.header.0, piece) } {
+                    let round = partner.sent;
+                    let piece = op.region(op.plan.sends(round, peer));
+                    if op.plan.is_roll_call(round) || piece.len() > 0 {
+                        let piece = match op.plan.may_lend() {
+                            _ if partner.answered.contains(&Some(round)) => Region::EMPTY,
+                            true => piece,
+                            false => piece.private(),
+                        };
+                        let answer = op.plan.answered_in(round).map(|at| op.plan.takes(at, peer));
+                        let answer = op.region(answer.unwrap_or(Span::EMPTY));
+                        // SAFETY: the task is ready. By the plan, a loan is not written to before
+                        // it is taken, nor an answer's room touched. The task retires only when the
+                        // loan is returned, or the collective is known never to be agreed, or the
+                        // link is revoked and any straggler is in its `damage`.
+                        if !unsafe { lane.ask(self.header.0, piece, answer) } {
                             break;
                         }
                         budget -= 1;
@@ -259,10 +282,11 @@ impl Exchange {
                 continue;
             }
             let target = op.region(op.plan.takes(round, peer));
-            if round == 0 || target.len() > 0 {
-                if self.peek(peer, target, cx)?.is_none() {
-                    continue;
-                }
+            if op.plan.is_roll_call(round) || target.len() > 0 {
+                let Some(frame) = cx.peers[peer].link.collectives.peek() else { continue };
+                let is_in_place = frame.len == 0 && op.plan.answered_in(0).is_some();
+                let target = if is_in_place { Region::EMPTY } else { target };
+                self.peek(peer, target, cx)?;
                 self.wrote |= target.len() > 0;
                 // SAFETY: the ready task writes this range, and the plan lends it to nobody now.
                 match cx.peers[peer].link.collectives.take_into(unsafe { target.as_mut_slice() }) {
@@ -298,23 +322,27 @@ impl Exchange {
         let own = op.region(op.plan.sends(self.taken, cx.rank));
         assert_eq!(own.len(), target.len());
         let mut sources = SmallVec::<[*const u8; 16]>::new();
+        let mut copies = SmallVec::<[Region; 4]>::new();
         for (rank, peer) in cx.peers.iter_mut().enumerate() {
-            if let Some(piece) =
-                if rank == cx.rank { Some(own) } else { peer.link.collectives.open() }
-            {
-                sources.push(piece.as_ptr());
+            if rank == cx.rank {
+                sources.push(own.as_ptr());
+            } else if let Some(piece) = peer.link.collectives.open() {
+                sources.push(piece.body.as_ptr());
+                if let Some(answer) = piece.answer {
+                    let answered = &mut self.partners[rank].answered;
+                    *answered = [answered[1], op.plan.answered_in(self.taken)];
+                    copies.push(answer);
+                }
             }
         }
         if sources.len() == cx.peers.len() {
             let call = &op.ticket.call;
-            let (element, operator) =
+            let arithmetic =
                 call.element.zip(call.op).expect("a reduction has a type and an operator");
             self.wrote = true;
-            // SAFETY: every source is open and as long as the target. The ready task writes the
-            // target, which is this rank's own source or overlaps none.
-            unsafe {
-                reduce(element, operator, &sources, target.as_ptr(), target.len() / element.size())
-            };
+            // SAFETY: every source and answer is open and as long as the target. The ready task
+            // writes the target. Each rank's result is its own source or overlaps none.
+            unsafe { reduce_and_copy(arithmetic, &mut sources, target, &copies) };
         }
         for peer in cx.others() {
             if cx.peers[peer].link.collectives.consume() == Taken::Revoked {
@@ -342,6 +370,19 @@ impl Exchange {
         }
     }
 
+    /// What has become of the result, now that every link is revoked.
+    pub(super) fn damage(&self, cx: &Context) -> Damage {
+        let links = || cx.peers.iter().map(|peer| &peer.link);
+        let writers = links().filter_map(|link| link.straggler());
+        let writers = Vec::from_iter(writers.map(|writer| Arc::new(writer) as Arc<dyn Straggler>));
+        // A peer may hold all greetings, and answer ours, while this rank still lacks one.
+        let is_answered = links().any(|link| link.collectives.is_last_frame_answered());
+        match self.wrote || is_answered || !writers.is_empty() {
+            true => Damage::ongoing(writers),
+            false => Damage::NONE,
+        }
+    }
+
     pub(super) fn has_heard_from(&self, peer: usize) -> bool {
         self.partners[peer].greeting.is_some()
     }
@@ -350,11 +391,46 @@ impl Exchange {
     pub(super) fn is_stranded_by(&self, peer: usize, plan: &Plan, cx: &mut Context) -> bool {
         let (partner, lane) = (&self.partners[peer], &mut cx.peers[peer].link.collectives);
         let pending = |from: usize, span: fn(&Plan, usize, usize) -> Span| {
-            (from..plan.rounds()).any(|round| round == 0 || span(plan, round, peer).len > 0)
+            (from..plan.rounds())
+                .any(|round| plan.is_roll_call(round) || span(plan, round, peer).len > 0)
         };
         self.spoiled_by == Some(peer)
             || !lane.settle()
             || pending(partner.sent, Plan::sends)
             || (lane.is_exhausted() && pending(partner.taken, Plan::takes))
+    }
+}
+
+impl Straggler for Writer {
+    fn may_write(&self) -> bool {
+        Writer::may_write(self)
+    }
+}
+
+/// Reduces `sources` into `target` and into each of `copies`.
+///
+/// # Safety
+///
+/// All have the target's length. Each of `target` and `copies` is writable, and is one of the
+/// sources or overlaps nothing.
+#[inline]
+unsafe fn reduce_and_copy(
+    (element, op): (ElementType, ReduceOp),
+    sources: &mut [*const u8],
+    target: Region,
+    copies: &[Region],
+) {
+    let step = if copies.is_empty() { target.len() } else { BLOCK };
+    let mut start = 0;
+    while start < target.len() {
+        let bytes = start..target.len().min(start + step);
+        let block = target.slice(bytes.clone());
+        // SAFETY: the caller's promise. A block of a source is read before it is overwritten.
+        unsafe {
+            reduce(element, op, sources, block.as_ptr(), block.len() / element.size());
+            copies.iter().for_each(|copy| copy.slice(bytes.clone()).copy_from(block));
+        }
+        sources.iter_mut().for_each(|source| *source = source.wrapping_add(step));
+        start = bytes.end;
     }
 }

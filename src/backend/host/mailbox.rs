@@ -7,6 +7,9 @@
 //!
 //! A sender may retract an offer until it sees it accepted. The receive that accepted it therefore
 //! stays first in line for its tag until the first piece, or the retraction, arrives.
+//!
+//! A message that a vendor's library moves is always offered. Its one empty piece says that the
+//! sender's device has finished, and the acknowledgement that the receiver's has.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
@@ -65,12 +68,22 @@ impl Transfer {
     }
 
     fn place(&self) -> Place {
-        (self.ticket.call.tag, self.ticket.sequence)
+        (self.ticket.call.line(), self.ticket.sequence)
     }
 
-    /// The buffer, which a transfer that has entered has to itself. A refused one has none.
+    /// The buffer, which a transfer that has entered has to itself. A refused one has none, nor
+    /// has one on a device.
     fn region(&self) -> Region {
-        self.ticket.task.as_ref().map_or(Region::EMPTY, |task| task.region(0))
+        let task = self.ticket.task.as_ref().filter(|_| !self.ticket.call.on_device);
+        task.map_or(Region::EMPTY, |task| task.region(0))
+    }
+
+    fn has_arrived(&self) -> bool {
+        !self.is_send() && self.stage == Stage::Delivered && self.ticket.has_landed()
+    }
+
+    fn clear_cargo(&self) {
+        self.ticket.cargo.iter().for_each(|cargo| cargo.clear());
     }
 
     /// A refused receive only holds its place: nobody waits for it, and it has no deadline.
@@ -106,6 +119,8 @@ pub(super) struct Mailbox {
     outgoing: VecDeque<Outgoing>,
     /// Accepted sends with pieces left.
     streaming: VecDeque<u64>,
+    /// Offers that have arrived whole, with their receives, until they are acknowledged.
+    landing: VecDeque<(u64, u64)>,
     /// Transfers that end when the lane is flushed.
     flushing: Vec<u64>,
     is_flushed: bool,
@@ -126,6 +141,7 @@ impl Mailbox {
             accepted: FxHashMap::default(),
             outgoing: VecDeque::new(),
             streaming: VecDeque::new(),
+            landing: VecDeque::new(),
             flushing: Vec::new(),
             is_flushed: true,
             credit: CREDIT,
@@ -175,7 +191,7 @@ impl Mailbox {
         match self.ticket(sequence) {
             Some(ticket) if ticket.is_ready() && !ticket.has_entered() => {
                 ticket.enter(cx);
-                let tag = ticket.call.tag;
+                let tag = ticket.call.line();
                 self.serve(tag, cx)
             }
             _ => Ok(()),
@@ -215,6 +231,7 @@ impl Mailbox {
             self.remove(recv);
         } else if purpose == Some(Purpose::Offer) {
             self.check_match(transfer, header, cx)?;
+            transfer.clear_cargo();
             self.set_stage(recv, Stage::Accepted);
             self.accepted.insert(header.sequence(), recv);
             self.signal(Purpose::Accept, header.sequence(), Vec::new(), None);
@@ -239,7 +256,8 @@ impl Mailbox {
 
     fn check_match(&self, recv: &Transfer, header: Header, cx: &Context) -> Result<()> {
         let (send, ours) = (header.call().ok_or_else(|| cx.garbled(self.peer))?, &recv.ticket.call);
-        if (send.element, send.count) == (ours.element, ours.count) {
+        let terms = |call: &Call| (call.element, call.count, call.tag, call.on_device);
+        if terms(&send) == terms(ours) {
             return Ok(());
         }
         let send = Call { rank: Some(cx.rank), ..send };
@@ -301,6 +319,12 @@ impl Mailbox {
     }
 
     fn transmit(&mut self, cx: &mut Context) -> bool {
+        while let Some(&(offer, recv)) = self.landing.front()
+            && self.transfers.get(&recv).is_none_or(|recv| recv.ticket.has_landed())
+        {
+            self.landing.pop_front();
+            self.signal(Purpose::Received, offer, Vec::new(), Some(recv));
+        }
         let mut budget = BURST;
         while budget > 0 && self.send_outgoing(cx) {
             budget -= 1;
@@ -332,6 +356,7 @@ impl Mailbox {
                     let cost = send.region().len() + OVERHEAD;
                     let (purpose, body) = match send.ticket.refusal() {
                         Some(reason) => (Purpose::Refusal, Region::of(reason.as_bytes())),
+                        None if send.ticket.call.on_device => (Purpose::Offer, Region::EMPTY),
                         None if cost <= self.credit.min(EAGER + OVERHEAD) => {
                             (Purpose::Eager, send.region().private())
                         }
@@ -364,6 +389,9 @@ impl Mailbox {
         else {
             return false;
         };
+        if !send.ticket.has_landed() {
+            return false;
+        }
         let whole = send.region();
         let end = whole.len().min(send.done + self.max_body);
         // SAFETY: the send has entered. It ends only when the peer has read every piece or has
@@ -411,13 +439,14 @@ impl Mailbox {
         let is_offered = || send().is_some_and(|send| send.stage == Stage::Offered);
         match header.purpose() {
             Some(Purpose::Eager | Purpose::Offer | Purpose::Refusal) => {
-                match self.first_waiting(&self.posted, header.tag()) {
+                match self.first_waiting(&self.posted, header.line()) {
                     Some(recv) => self.pair(recv, header, &body, cx)?,
-                    None => _ = self.arrived.insert((header.tag(), sequence), (header, body)),
+                    None => _ = self.arrived.insert((header.line(), sequence), (header, body)),
                 }
             }
             Some(Purpose::Retract) => self.handle_retraction(header, cx)?,
             Some(Purpose::Accept) if is_offered() => {
+                self.transfers[&sequence].clear_cargo();
                 self.set_stage(sequence, Stage::Moving);
                 self.streaming.push_back(sequence);
             }
@@ -439,7 +468,7 @@ impl Mailbox {
     }
 
     fn handle_retraction(&mut self, header: Header, cx: &mut Context) -> Result<()> {
-        self.arrived.remove(&(header.tag(), header.sequence()));
+        self.arrived.remove(&(header.line(), header.sequence()));
         let recv =
             self.accepted.remove(&header.sequence()).and_then(|recv| self.transfers.get_mut(&recv));
         let Some(recv) = recv.filter(|recv| recv.stage == Stage::Accepted) else { return Ok(()) };
@@ -466,7 +495,7 @@ impl Mailbox {
             if recv.done == whole.len() {
                 recv.stage = Stage::Delivered;
                 self.accepted.remove(&offer);
-                self.signal(Purpose::Received, offer, Vec::new(), Some(place.1));
+                self.landing.push_back((offer, place.1));
             }
         }
         if is_first {
@@ -493,7 +522,7 @@ impl Mailbox {
             Stage::Accepted | Stage::Moving | Stage::Delivered => return Ok(()),
         }
         let (tag, message) =
-            (transfer.ticket.call.tag, format!("{} was cancelled", transfer.ticket.quote()));
+            (transfer.ticket.call.line(), format!("{} was cancelled", transfer.ticket.quote()));
         if let Some(transfer) = self.remove(sequence) {
             transfer.fail(Error::blaming(ErrorKind::Cancelled, [cx.rank], message), cx);
         }
@@ -521,14 +550,12 @@ impl Mailbox {
             .transfers
             .values()
             .filter(|one| one.ticket.has_entered() && (one.is_send() || !has_message(one)));
-        let mut stranded = Vec::from_iter(
-            stranded
-                .map(|one| (one.is_send() || one.stage != Stage::Delivered, one.ticket.sequence)),
-        );
+        let mut stranded =
+            Vec::from_iter(stranded.map(|one| (!one.has_arrived(), one.ticket.sequence)));
         stranded.sort_unstable();
         for &(is_incomplete, sequence) in &stranded {
             let ticket = &self.transfers[&sequence].ticket;
-            let tag = ticket.call.tag;
+            let tag = ticket.call.line();
             if is_incomplete && ticket.task.is_some() {
                 let error = cx.lost(ticket, [self.peer]);
                 if !has_left {

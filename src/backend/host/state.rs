@@ -14,7 +14,7 @@ use super::wire::{Leaving, Message, Presence};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Layout, Plan};
 use crate::sched::Node;
-use crate::transport::{Hangup, Link, Remains};
+use crate::transport::{Hangup, Remains};
 
 /// How long a broken lane waits for the control socket to say why.
 const EXPLANATION_TIME: Duration = Duration::from_secs(1);
@@ -300,8 +300,7 @@ impl State {
             peer.link.end_output();
             if matches!(absence, Absence::Unreachable(_)) {
                 // Its lanes may never end, and it may still be reading.
-                peer.link.revoke();
-                peer.link = Link::closed();
+                peer.link.cut();
             }
             peer.absence = Some(absence);
             self.has_absences = true;

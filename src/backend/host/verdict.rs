@@ -42,7 +42,7 @@ pub(super) fn judge(sequence: u64, testimonies: &[Testimony]) -> Result<()> {
     let (refused, made): (Vec<_>, Vec<_>) =
         testimonies.iter().partition(|one| one.note.refusal.is_some());
     match (refused.first(), made.first()) {
-        (_, None) => Ok(()),
+        (_, None) => check_refusals(sequence, testimonies),
         (None, Some(_)) => {
             check_calls(sequence, testimonies).and_then(|()| check_pairs(sequence, testimonies))
         }
@@ -56,6 +56,28 @@ pub(super) fn judge(sequence: u64, testimonies: &[Testimony]) -> Result<()> {
                 refuser.note.refusal.as_deref().unwrap_or_default(),
             );
             Err(Error::blaming(ErrorKind::Mismatch, ranks(&refused), message))
+        }
+    }
+}
+
+/// Refused calls that a vendor's library has all the same must be alike, or it would go astray.
+fn check_refusals(sequence: u64, testimonies: &[Testimony]) -> Result<()> {
+    let (moving, still): (Vec<_>, Vec<_>) =
+        testimonies.iter().partition(|one| one.note.moves_regardless);
+    match (moving.first(), still.first()) {
+        (None, _) => Ok(()),
+        (_, None) => {
+            check_calls(sequence, testimonies).and_then(|()| check_pairs(sequence, testimonies))
+        }
+        (Some(mover), Some(refuser)) => {
+            let message = format!(
+                "rank {} had started {} when rank {} refused it: {}",
+                mover.rank,
+                mover.quote(sequence, mover),
+                refuser.rank,
+                refuser.note.refusal.as_deref().unwrap_or_default(),
+            );
+            Err(Error::blaming(ErrorKind::Mismatch, still.iter().map(|one| one.rank), message))
         }
     }
 }

@@ -52,6 +52,9 @@ impl Purpose {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Header(pub(super) Head);
 
+/// Set in the byte that holds the kind.
+const ON_DEVICE: u8 = 0x80;
+
 impl Header {
     #[inline]
     pub(super) fn new(purpose: Purpose, sequence: u64, call: &Call) -> Self {
@@ -61,7 +64,8 @@ impl Header {
             true => call.tag,
             false => call.rank.and_then(|root| root.try_into().ok()).unwrap_or(u32::MAX),
         };
-        let bytes = u32::from_le_bytes([purpose as u8, call.kind as u8, element, op]);
+        let kind = call.kind as u8 | if call.on_device { ON_DEVICE } else { 0 };
+        let bytes = u32::from_le_bytes([purpose as u8, kind, element, op]);
         Self([
             sequence,
             call.count.map_or(u64::MAX, |count| count as u64),
@@ -82,14 +86,20 @@ impl Header {
         Purpose::ALL.get(usize::from(self.0[2] as u8)).copied()
     }
 
-    pub(super) fn tag(self) -> u32 {
+    /// The [line](Call::line) in which a message is matched.
+    pub(super) fn line(self) -> u32 {
+        if (self.0[2] >> 8) as u8 & ON_DEVICE == 0 { self.tag() } else { 0 }
+    }
+
+    fn tag(self) -> u32 {
         (self.0[2] >> 32) as u32
     }
 
     /// The sender's call. That of a send lacks its peer.
     pub(super) fn call(self) -> Option<Call> {
         let [_, kind, element, op] = (self.0[2] as u32).to_le_bytes().map(usize::from);
-        let (kind, word) = (*OpKind::ALL.get(kind)?, self.tag());
+        let on_device = kind & usize::from(ON_DEVICE) != 0;
+        let (kind, word) = (*OpKind::ALL.get(kind & usize::from(!ON_DEVICE))?, self.tag());
         let (rank, tag) = match kind.is_point_to_point() {
             true => (None, word),
             false => ((word != u32::MAX).then_some(word as usize), 0),
@@ -102,6 +112,7 @@ impl Header {
             count,
             rank,
             tag,
+            on_device,
         })
     }
 }
@@ -178,6 +189,7 @@ mod tests {
             element: Some(ElementType::I8),
             count: Some(0),
             tag: u32::MAX,
+            on_device: true,
             ..Call::new(OpKind::Send)
         };
         for call in [Call::new(OpKind::Barrier), reduce, send] {
