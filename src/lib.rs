@@ -34,6 +34,7 @@
 //!   twin.
 //! - **Buffers order the work.** A [`Buffer`] remembers which ranges are being read and written.
 //!   Work on a [`Stream`] or a [`Group`] waits for what it conflicts with, and overlaps the rest.
+//!   The [`overlap`] module has gradient buckets and other patterns.
 //! - **Failure follows the data.** A failed operation marks what it writes, and whatever reads that
 //!   fails with the same cause. No error is lost by dropping a `Work`.
 //! - **Nothing hangs.** Ranks that disagree, exit or stall are named in an [`Error`] on every rank,
@@ -46,6 +47,7 @@ mod element;
 mod error;
 mod group;
 mod memory;
+pub mod overlap;
 mod plan;
 mod reduce;
 mod rendezvous;

@@ -52,14 +52,19 @@ pub fn start(size: usize, acceptable: impl Fn(ExitStatus) -> bool) -> Result<()>
     })
 }
 
-/// Joins the other ranks, who must number `expected` in all if that is given.
-pub async fn join(expected: Option<usize>) -> Result<Group> {
+/// Makes a rank that was started by [`start`] exit when its parent does.
+pub fn end_with_parent() {
     if env::var_os(TETHERED).is_some() {
         thread::spawn(|| {
             let _ = io::copy(&mut io::stdin(), &mut io::sink());
             process::exit(1)
         });
     }
+}
+
+/// Joins the other ranks, who must number `expected` in all if that is given.
+pub async fn join(expected: Option<usize>) -> Result<Group> {
+    end_with_parent();
     let world = Group::from_env(&Device::host()).await?;
     let size = world.size();
     ensure!(expected.is_none_or(|ranks| ranks == size), "--ranks differs from WORLD_SIZE ({size})");

@@ -1,0 +1,212 @@
+//! Times a training step whose all-reduces follow the backward pass, and one where they overlap it.
+//!
+//! ```sh
+//! cargo bench --bench overlap
+//! cargo bench --bench overlap -- --transport tcp --compute sleep --ranks 4
+//! ```
+//!
+//! `docs/overlap.md` has the method.
+
+#[path = "../examples/common/ranks.rs"]
+#[allow(dead_code, reason = "this joins with a transport of its choice")]
+mod ranks;
+
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use async_ccl::overlap::Buckets;
+use async_ccl::{Device, Group, ReduceOp, Stream, Transport};
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+
+const LAYERS: usize = 32;
+/// 2 MiB of `f32`.
+const LAYER_LEN: usize = 1 << 19;
+const BUCKET_MIB: [usize; 4] = [2, 4, 16, 64];
+/// Compute time over communication time.
+const RATIOS: [f64; 3] = [0.5, 1.0, 2.0];
+
+/// Compares serial with overlapped steps, over bucket sizes and amounts of compute.
+#[derive(Parser)]
+#[command(name = "overlap")]
+struct Args {
+    /// How many processes to start
+    #[arg(long, default_value_t = 2)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(2..=64))]
+    ranks: usize,
+
+    #[arg(long, value_delimiter = ',', default_value = "shm,tcp")]
+    transport: Vec<Transport>,
+
+    #[arg(long, value_delimiter = ',', default_value = "sleep,cpu")]
+    compute: Vec<Compute>,
+
+    /// How many times to take each measurement
+    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+
+    /// Set by `cargo bench`, and not by `cargo test`
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Compute {
+    /// Stands for an accelerator, and leaves the cores free
+    Sleep,
+    /// A fixed amount of arithmetic, which competes with communication for the cores
+    Cpu,
+}
+
+impl Compute {
+    /// Takes a time that grows with `amount`.
+    fn run(self, amount: u64) {
+        match self {
+            Self::Sleep => std::thread::sleep(Duration::from_nanos(amount)),
+            Self::Cpu => _ = black_box((0..amount).fold(black_box(1.0), |x, _| x * 0.999 + 0.5)),
+        }
+    }
+}
+
+/// What one step does.
+#[derive(Clone, Copy, PartialEq)]
+enum Step {
+    Compute,
+    Communicate,
+    Serial,
+    Overlapped,
+}
+
+struct Model<'a> {
+    world: &'a mut Group,
+    stream: Stream,
+    names: Vec<String>,
+    buckets: Buckets<f32>,
+    compute: Compute,
+    /// For each layer.
+    amount: f64,
+    /// How many steps have been taken.
+    steps: u32,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    if !args.bench {
+        println!("This measures nothing unless it is run by `cargo bench`.");
+        return Ok(());
+    }
+    if !ranks::is_rank() {
+        return ranks::start(args.ranks, |status| status.success());
+    }
+    ranks::end_with_parent();
+    for &transport in &args.transport {
+        let mut world = Group::builder().transport(transport).blocking_join(&Device::host())?;
+        for &compute in &args.compute {
+            table(&mut world, transport, compute, args.rounds)?;
+        }
+        world.blocking_close()?;
+    }
+    Ok(())
+}
+
+fn table(world: &mut Group, transport: Transport, compute: Compute, rounds: u16) -> Result<()> {
+    let (size, speaks) = (world.size(), world.rank() == 0);
+    if speaks {
+        let what = match compute {
+            Compute::Sleep => "sleeps, standing for an accelerator",
+            Compute::Cpu => "uses the CPU",
+        };
+        println!("\n{size} ranks over {transport}, {LAYERS} layers of 2 MiB; the compute {what}");
+        println!(
+            "bucket  ratio  compute ms  comm ms  serial ms  overlapped ms  speed-up  / longer"
+        );
+    }
+    for mib in BUCKET_MIB {
+        let mut model = Model::new(world, mib << 20, compute)?;
+        for ratio in RATIOS {
+            for _ in 0..3 {
+                let [compute, comm] = model.medians([Step::Compute, Step::Communicate], 3)?;
+                model.amount *= ratio * comm / compute;
+            }
+            let steps = [Step::Compute, Step::Communicate, Step::Serial, Step::Overlapped];
+            let [compute, comm, serial, both] = model.medians(steps, rounds)?;
+            if speaks {
+                let (speed_up, excess) = (serial / both, both / compute.max(comm));
+                println!(
+                    "{mib:2} MiB{ratio:7.1}{compute:12.1}{comm:9.1}{serial:11.1}{both:15.1}\
+                     {speed_up:10.2}{excess:10.2}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Model<'a> {
+    fn new(world: &'a mut Group, bucket_bytes: usize, compute: Compute) -> Result<Self> {
+        let names = Vec::from_iter((0..LAYERS).map(|layer| format!("layer {layer}")));
+        let layers = names.iter().map(|name| (name, LAYER_LEN));
+        let mut buckets = Buckets::new(world.device(), layers, bucket_bytes)?;
+        let stream = world.device().stream()?;
+        for name in &names {
+            stream.fill(buckets.overwrite(name)?, 1.0);
+        }
+        buckets.finish(world).blocking_wait()?;
+        Ok(Self { world, stream, names, buckets, compute, amount: 2e5, steps: 0 })
+    }
+
+    /// The kinds of step take turns, so that a drift in the machine's speed hits them alike.
+    fn medians<const N: usize>(&mut self, steps: [Step; N], rounds: u16) -> Result<[f64; N]> {
+        let mut times = steps.map(|_| Vec::new());
+        for _ in 0..rounds {
+            for (&step, times) in steps.iter().zip(&mut times) {
+                times.push(self.time(step)?);
+            }
+        }
+        Ok(times.map(|mut times| {
+            times.sort_by(f64::total_cmp);
+            times[times.len() / 2]
+        }))
+    }
+
+    /// The slowest rank's milliseconds.
+    fn time(&mut self, step: Step) -> Result<f64> {
+        let Self { world, stream, names, buckets, .. } = self;
+        let (compute, amount) = (self.compute, self.amount as u64);
+        self.steps += 1;
+        let stamp = (self.steps as usize + 2 * world.rank()) as f32;
+        world.barrier().synchronize()?;
+
+        let start = Instant::now();
+        for name in names.iter().rev() {
+            // An accelerator would write the whole gradient at no cost to the cores.
+            let gradient = buckets.overwrite(name)?;
+            if step != Step::Communicate {
+                stream.launch(gradient, move |gradient| {
+                    compute.run(amount);
+                    gradient[0] = stamp;
+                });
+            }
+            if step == Step::Overlapped {
+                buckets.ready(world, name)?;
+            }
+        }
+        if matches!(step, Step::Compute | Step::Serial) {
+            stream.blocking_wait()?;
+        }
+        if step != Step::Compute {
+            buckets.finish(world).blocking_wait()?;
+        }
+        let mut millis = [1e3 * start.elapsed().as_secs_f64()];
+
+        if matches!(step, Step::Serial | Step::Overlapped) {
+            let mean = (self.steps as usize + world.size() - 1) as f32;
+            let mut layers = buckets.gradients().blocking_read()?.chunks(LAYER_LEN);
+            let is_right = |layer: &[f32]| layer[0] == mean && layer[LAYER_LEN - 1] == 1.0;
+            ensure!(layers.all(is_right), "a gradient is not the mean of the ranks' gradients");
+        }
+        world.blocking_all_reduce(&mut millis, ReduceOp::Max)?;
+        Ok(millis[0])
+    }
+}

@@ -1,0 +1,34 @@
+//! The combinators and the gradient buckets. One thread drives all ranks, so the order is known.
+
+mod buckets;
+mod chunks;
+#[path = "../common/mod.rs"]
+mod common;
+mod prefetch;
+mod set;
+mod timing;
+
+use async_ccl::overlap::{Buckets, Chunks, Overlap, Prefetch, WorkSet};
+use async_ccl::{Buffer, Device, Result, Work};
+
+use crate::common::Gate;
+
+const HOST: Device = Device::host();
+
+/// Work that ends when the gate is opened.
+fn gated() -> (Gate, Work) {
+    let gate = Gate::default();
+    let held = gate.clone();
+    (gate, HOST.stream().unwrap().launch((), move |()| held.pass()))
+}
+
+fn failing() -> Work {
+    HOST.stream().unwrap().try_launch((), |()| Err("broken"))
+}
+
+#[test]
+fn everything_can_cross_threads() {
+    fn assert<T: Send + Sync + Unpin>() {}
+    type Source = std::vec::IntoIter<Result<(Work, Buffer<f32>)>>;
+    assert::<(Buckets<f32>, Chunks, Overlap<Work, Work>, Prefetch<Source, Buffer<f32>>, WorkSet)>();
+}
