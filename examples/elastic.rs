@@ -71,7 +71,7 @@ async fn survive(args: &Args, text: &Text) -> Result<()> {
     let mut world = ranks::join(args.options.ranks).await?;
     args.check(world.size())?;
     let last_step = args.last_step(world.rank());
-    let mut trainer = Trainer::new(world.device(), args.options.steps)?;
+    let mut trainer = Trainer::new(world.device(), args.options.steps, true)?;
     let mut report = Report::begin(&world, &trainer, text)?;
 
     while let Err(error) = train(&mut world, &mut trainer, &mut report, text, last_step).await {
@@ -103,8 +103,8 @@ async fn train(
         if last_step.is_some_and(|last| trainer.step >= last) {
             kill_process(getpid(), Signal::KILL)?;
         }
-        let loss = trainer.step(world, text).await?;
-        report.progress(world, trainer, loss)?;
+        let outcome = trainer.step(world, text).await?;
+        report.progress(world, trainer, outcome)?;
     }
     report::judge(world, trainer, text).await
 }

@@ -27,28 +27,32 @@ use crate::common::{Options, ranks};
 struct Args {
     #[command(flatten)]
     options: Options,
+
+    /// Start the all-reduces only when the backward pass has ended, for comparison
+    #[arg(long)]
+    no_overlap: bool,
 }
 
 fn main() -> ExitCode {
-    common::exit(run(&Args::parse().options))
+    common::exit(run(&Args::parse()))
 }
 
-fn run(options: &Options) -> Result<()> {
-    let text = Text::load(options.data.as_deref())?;
+fn run(args: &Args) -> Result<()> {
+    let text = Text::load(args.options.data.as_deref())?;
     if ranks::is_rank() {
-        futures::executor::block_on(train(options, &text))
+        futures::executor::block_on(train(args, &text))
     } else {
-        ranks::start(options.ranks.unwrap_or(2), |status| status.success())
+        ranks::start(args.options.ranks.unwrap_or(2), |status| status.success())
     }
 }
 
-async fn train(options: &Options, text: &Text) -> Result<()> {
-    let mut world = ranks::join(options.ranks).await?;
-    let mut trainer = Trainer::new(world.device(), options.steps)?;
+async fn train(args: &Args, text: &Text) -> Result<()> {
+    let mut world = ranks::join(args.options.ranks).await?;
+    let mut trainer = Trainer::new(world.device(), args.options.steps, !args.no_overlap)?;
     let mut report = Report::begin(&world, &trainer, text)?;
     while trainer.step < trainer.steps {
-        let loss = trainer.step(&mut world, text).await?;
-        report.progress(&world, &trainer, loss)?;
+        let outcome = trainer.step(&mut world, text).await?;
+        report.progress(&world, &trainer, outcome)?;
     }
     report::judge(&mut world, &trainer, text).await?;
     Ok(world.close().await?)

@@ -94,6 +94,14 @@ fn train_ends_with_the_same_bits_under_a_launcher() {
 }
 
 #[test]
+fn train_without_overlap_hides_nothing_and_ends_with_the_same_bits() {
+    let [with, without] = ["", "--no-overlap"]
+        .map(|flag| Program::run(example("train", &format!("{flag} --steps 5 --data")).arg(PROSE)));
+    assert!(with.text().contains("% of it hidden") && without.text().contains(" 0% of it hidden"));
+    assert_eq!(with.text().lines().last(), without.text().lines().last());
+}
+
+#[test]
 fn train_takes_any_bytes() {
     let directory = tempfile::tempdir().unwrap();
     let mut random = fastrand::Rng::with_seed(7);

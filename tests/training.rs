@@ -90,10 +90,12 @@ async fn train_together(text: &Text, size: usize, transport: Transport) -> Vec<R
     let devices = vec![Device::host(); size];
     let groups = Group::builder().transport(transport).local(&devices).await.unwrap();
     join_all(groups.into_iter().map(|mut world| async move {
-        let mut trainer = Trainer::new(&Device::host(), STEPS).unwrap();
+        let mut trainer = Trainer::new(&Device::host(), STEPS, true).unwrap();
         let mut losses = Vec::new();
         while trainer.step < trainer.steps {
-            losses.push(trainer.step(&mut world, text).await.unwrap());
+            let outcome = trainer.step(&mut world, text).await.unwrap();
+            assert!(outcome.hidden <= outcome.communication);
+            losses.push(outcome.loss);
         }
         world.close().await.unwrap();
         (losses, trainer.weights.to_vec().await.unwrap())
@@ -142,7 +144,7 @@ async fn survivors_catch_up_with_the_one_that_got_furthest() {
     Faults::new(&groups.remove(0)).kill();
 
     let survivors = groups.into_iter().map(|mut world| async move {
-        let mut trainer = Trainer::new(&Device::host(), STEPS).unwrap();
+        let mut trainer = Trainer::new(&Device::host(), STEPS, true).unwrap();
         let mut alone = Group::builder().local(&[Device::host()]).await.unwrap().remove(0);
         for _ in 0..if world.rank() == 2 { 3 } else { 2 } {
             trainer.step(&mut alone, text).await.unwrap();

@@ -18,6 +18,7 @@ const HIDDEN: usize = 192;
 const WIDTHS: [usize; 4] = [CONTEXT * EMBEDDING, HIDDEN, HIDDEN, BYTES];
 
 pub const LAYERS: usize = WIDTHS.len();
+pub const NAMES: [&str; LAYERS] = ["embedding", "lower", "upper", "head"];
 
 /// Some bytes, and the one that follows them.
 #[derive(Clone, Copy)]

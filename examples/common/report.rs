@@ -2,14 +2,14 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use async_ccl::Group;
 
 use super::model;
 use super::text::Text;
-use super::trainer::Trainer;
+use super::trainer::{Outcome, Trainer};
 
 /// How many lines of progress a run prints.
 const LINES: u64 = 20;
@@ -18,6 +18,9 @@ pub struct Report {
     /// The losses since the last line of progress.
     losses: Vec<f32>,
     last_line: Instant,
+    /// These two are totals over all steps.
+    communication: Duration,
+    hidden: Duration,
 }
 
 impl Report {
@@ -26,12 +29,20 @@ impl Report {
         let plural = if ranks == 1 { "" } else { "s" };
         let text = &text.description;
         say(world, &format!("training {weights} weights on {text}, with {ranks} rank{plural}"))?;
-        Ok(Self { losses: Vec::new(), last_line: Instant::now() })
+        let (communication, hidden) = Default::default();
+        Ok(Self { losses: Vec::new(), last_line: Instant::now(), communication, hidden })
     }
 
-    pub fn progress(&mut self, world: &Group, trainer: &Trainer, loss: f32) -> io::Result<()> {
+    pub fn progress(
+        &mut self,
+        world: &Group,
+        trainer: &Trainer,
+        outcome: Outcome,
+    ) -> io::Result<()> {
         let Trainer { step, steps, .. } = *trainer;
-        self.losses.push(loss);
+        self.losses.push(outcome.loss);
+        self.communication += outcome.communication;
+        self.hidden += outcome.hidden;
         if step < steps && step % steps.div_ceil(LINES) != 0 {
             return Ok(());
         }
@@ -39,7 +50,16 @@ impl Report {
         let loss = self.losses.drain(..).sum::<f32>() / count;
         let millis = 1e3 * self.last_line.elapsed().as_secs_f32() / count;
         self.last_line = Instant::now();
-        say(world, &format!("step {step:>5}/{steps}   loss {loss:.3}   {millis:.1} ms/step"))
+        say(world, &format!("step {step:>5}/{steps}   loss {loss:.3}   {millis:.1} ms/step"))?;
+        if step == steps && world.size() > 1 {
+            let millis = 1e3 * self.communication.as_secs_f64() / steps as f64;
+            let percent = 100.0 * self.hidden.div_duration_f64(self.communication);
+            say(
+                world,
+                &format!("communication took {millis:.2} ms a step, {percent:.0}% of it hidden"),
+            )?;
+        }
+        Ok(())
     }
 }
 
