@@ -5,8 +5,9 @@
 //! acknowledged. So unmatched data never takes more than [`CREDIT`] bytes per peer, and the lane
 //! can always be emptied: no message holds up one with another tag.
 //!
-//! A sender may retract an offer until it sees it accepted. The receive that accepted it therefore
-//! stays first in line for its tag until the first piece, or the retraction, arrives.
+//! A sender may retract an offer until it sees the answer, and a retracted offer must leave no
+//! trace. So the receive that answered stays first in line for its tag, and even one that is refused
+//! or differs has no effect, until the sender has stood by the offer or retracted it.
 //!
 //! A message that a vendor's library moves is always offered. Its one empty piece says that the
 //! sender's device has finished, and the acknowledgement that the receiver's has.
@@ -55,8 +56,8 @@ enum Stage {
     Waiting,
     /// A send was offered.
     Offered,
-    /// A receive has accepted an offer.
-    Accepted,
+    /// A receive has answered an offer, or a send has stood by one that is disputed.
+    Answered,
     Moving,
     /// A receive has all its data, or a send needs no answer. It ends when the lane is flushed.
     Delivered,
@@ -114,8 +115,8 @@ pub(super) struct Mailbox {
     posted: BTreeSet<Place>,
     /// Unmatched eager messages, offers and refusals, with their bodies.
     arrived: BTreeMap<Place, (Header, Vec<u8>)>,
-    /// The receive for each accepted offer, by the sender's sequence number.
-    accepted: FxHashMap<u64, u64>,
+    /// The receive for each answered offer, by the sender's sequence number.
+    answered: FxHashMap<u64, u64>,
     outgoing: VecDeque<Outgoing>,
     /// Accepted sends with pieces left.
     streaming: VecDeque<u64>,
@@ -138,7 +139,7 @@ impl Mailbox {
             held: BTreeSet::new(),
             posted: BTreeSet::new(),
             arrived: BTreeMap::new(),
-            accepted: FxHashMap::default(),
+            answered: FxHashMap::default(),
             outgoing: VecDeque::new(),
             streaming: VecDeque::new(),
             landing: VecDeque::new(),
@@ -156,7 +157,7 @@ impl Mailbox {
 
     /// Whether a message is being moved in pieces.
     pub(super) fn is_streaming(&self) -> bool {
-        !self.streaming.is_empty() || !self.accepted.is_empty()
+        !self.streaming.is_empty() || !self.answered.is_empty()
     }
 
     pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
@@ -224,17 +225,22 @@ impl Mailbox {
         let (transfer, purpose) = (&self.transfers[&recv], header.purpose());
         if purpose == Some(Purpose::Refusal) {
             self.fail_for_refusal(recv, "send", body, cx);
-        } else if let Some(reason) = transfer.ticket.refusal() {
-            if purpose == Some(Purpose::Offer) {
-                self.signal(Purpose::Decline, header.sequence(), reason.into(), None);
-            }
-            self.remove(recv);
         } else if purpose == Some(Purpose::Offer) {
-            self.check_match(transfer, header, cx)?;
-            transfer.clear_cargo();
-            self.set_stage(recv, Stage::Accepted);
-            self.accepted.insert(header.sequence(), recv);
-            self.signal(Purpose::Accept, header.sequence(), Vec::new(), None);
+            let (answer, reason) = match transfer.ticket.refusal() {
+                Some(reason) => (Purpose::Decline, reason.into()),
+                None if self.check_match(transfer, header, cx).is_err() => {
+                    (Purpose::Dispute, Vec::new())
+                }
+                None => {
+                    transfer.clear_cargo();
+                    (Purpose::Accept, Vec::new())
+                }
+            };
+            self.set_stage(recv, Stage::Answered);
+            self.answered.insert(header.sequence(), recv);
+            self.signal(answer, header.sequence(), reason, None);
+        } else if transfer.is_placeholder() {
+            self.remove(recv);
         } else {
             self.check_match(transfer, header, cx)?;
             if body.len() != transfer.region().len() {
@@ -450,10 +456,17 @@ impl Mailbox {
                 self.set_stage(sequence, Stage::Moving);
                 self.streaming.push_back(sequence);
             }
-            Some(Purpose::Decline) if is_offered() => {
-                self.fail_for_refusal(sequence, "receive", &body, cx)
+            Some(answer @ (Purpose::Decline | Purpose::Dispute)) if is_offered() => {
+                let call = &self.transfers[&sequence].ticket.call;
+                let insistence = Header::new(Purpose::Insist, sequence, call);
+                self.outgoing.push_back(Outgoing::Signal(insistence, Vec::new(), None));
+                match answer {
+                    Purpose::Decline => self.fail_for_refusal(sequence, "receive", &body, cx),
+                    _ => self.set_stage(sequence, Stage::Answered),
+                }
             }
-            Some(Purpose::Accept | Purpose::Decline) => {}
+            Some(Purpose::Accept | Purpose::Decline | Purpose::Dispute) => {}
+            Some(Purpose::Insist) => self.handle_insistence(header, cx)?,
             Some(Purpose::Received)
                 if send().is_some_and(|send| send.done == send.region().len()) =>
             {
@@ -467,11 +480,23 @@ impl Mailbox {
         Ok(())
     }
 
+    fn handle_insistence(&mut self, header: Header, cx: &mut Context) -> Result<()> {
+        let recv =
+            self.answered.remove(&header.sequence()).and_then(|recv| self.transfers.get(&recv));
+        let Some(recv) = recv else { return Err(cx.garbled(self.peer)) };
+        if !recv.is_placeholder() {
+            return self.check_match(recv, header, cx).and_then(|()| Err(cx.garbled(self.peer)));
+        }
+        let (tag, sequence) = recv.place();
+        self.remove(sequence);
+        self.serve(tag, cx)
+    }
+
     fn handle_retraction(&mut self, header: Header, cx: &mut Context) -> Result<()> {
         self.arrived.remove(&(header.line(), header.sequence()));
         let recv =
-            self.accepted.remove(&header.sequence()).and_then(|recv| self.transfers.get_mut(&recv));
-        let Some(recv) = recv.filter(|recv| recv.stage == Stage::Accepted) else { return Ok(()) };
+            self.answered.remove(&header.sequence()).and_then(|recv| self.transfers.get_mut(&recv));
+        let Some(recv) = recv.filter(|recv| recv.stage == Stage::Answered) else { return Ok(()) };
         recv.stage = Stage::Waiting;
         let (tag, sequence) = recv.place();
         if recv.cancelled { self.cancel(sequence, cx) } else { self.serve(tag, cx) }
@@ -480,12 +505,12 @@ impl Mailbox {
     /// Returns whether the frame was consumed.
     fn receive_piece(&mut self, frame: Frame, cx: &mut Context) -> Result<bool> {
         let offer = Header(frame.head).sequence();
-        let recv = self.accepted.get(&offer).and_then(|recv| self.transfers.get_mut(recv));
+        let recv = self.answered.get(&offer).and_then(|recv| self.transfers.get_mut(recv));
         let Some(recv) = recv.filter(|recv| frame.len <= recv.region().len() - recv.done) else {
             return Err(cx.garbled(self.peer));
         };
         let (whole, place) = (recv.region(), recv.place());
-        let is_first = std::mem::replace(&mut recv.stage, Stage::Moving) == Stage::Accepted;
+        let is_first = std::mem::replace(&mut recv.stage, Stage::Moving) == Stage::Answered;
         // SAFETY: the receive has entered.
         let target = unsafe { whole.slice(recv.done..recv.done + frame.len).as_mut_slice() };
         let taken = cx.peers[self.peer].link.messages.take_into(target);
@@ -494,7 +519,7 @@ impl Mailbox {
             recv.done += frame.len;
             if recv.done == whole.len() {
                 recv.stage = Stage::Delivered;
-                self.accepted.remove(&offer);
+                self.answered.remove(&offer);
                 self.landing.push_back((offer, place.1));
             }
         }
@@ -519,7 +544,7 @@ impl Mailbox {
                 let header = Header::new(Purpose::Retract, sequence, &transfer.ticket.call);
                 self.outgoing.push_back(Outgoing::Signal(header, Vec::new(), None));
             }
-            Stage::Accepted | Stage::Moving | Stage::Delivered => return Ok(()),
+            Stage::Answered | Stage::Moving | Stage::Delivered => return Ok(()),
         }
         let (tag, message) =
             (transfer.ticket.call.line(), format!("{} was cancelled", transfer.ticket.quote()));

@@ -26,6 +26,10 @@ pub(super) enum Purpose {
     Accept,
     /// The receive that matched an offer was refused. The body says why.
     Decline,
+    /// The receive that matched an offer differs from it.
+    Dispute,
+    /// The sender had not retracted the offer that was declined or disputed.
+    Insist,
     /// All pieces of a message have been read.
     Received,
     /// The sequence field holds bytes of eager messages that no longer take up memory.
@@ -33,7 +37,7 @@ pub(super) enum Purpose {
 }
 
 impl Purpose {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 12] = [
         Self::Piece,
         Self::Note,
         Self::Eager,
@@ -42,6 +46,8 @@ impl Purpose {
         Self::Retract,
         Self::Accept,
         Self::Decline,
+        Self::Dispute,
+        Self::Insist,
         Self::Received,
         Self::Credit,
     ];
