@@ -1,19 +1,25 @@
 //! Rebuilding a group from its survivors.
 
+use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::{Instant, sleep};
+
 use super::Group;
-use super::membership::{self, Membership, Roster};
-use crate::backend::host::{Absence, Engine, Leaving, Survivor, has_quorum};
-use crate::error::{Error, ErrorKind, RankList, Result};
+use super::membership::{Membership, Roster};
+use crate::backend::host::{Absence, Engine, Leaving, Survivor};
+use crate::error::{Error, Result};
 use crate::rendezvous::Deadline;
 use crate::runtime::{self, block_on};
-use crate::transport::{Card, Listener};
+use crate::transport::{Card, Link, Listener, Remains};
 
 /// The least time that the agreed survivors get to connect.
 const MIN_CONNECT_TIME: Duration = Duration::from_secs(2);
+/// How long a survivor whose connection failed has to be seen to exit. A dying process closes its
+/// sockets one by one.
+const EXIT_TIME: Duration = Duration::from_secs(1);
 
 /// Who came through a [`Group::recover`], and how far each had got. It is the same on all ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,12 +103,13 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// [`Unavailable`](ErrorKind::Unavailable), leaving the group failed:
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), leaving the group failed:
     ///
     /// - unless the callers are more than half of the ranks that may still be running, or exactly
     ///   half with the lowest of them. So two sides of a partition never both continue. This may
     ///   be tried again;
-    /// - if the others have recovered without this rank. That is final.
+    /// - if the others have recovered without this rank, or it could not connect to enough of them.
+    ///   That is final.
     ///
     /// # Cancel safety
     ///
@@ -164,28 +171,50 @@ async fn attempt(
     // A survivor that is lost from here on stays a member, so that all agree on who the members
     // are. The new group's first operation then fails, and it is recovered in its turn.
     let links = roster.dial(*listener, Deadline::after(wait.max(MIN_CONNECT_TIME))).await?;
-    let links = Vec::from_iter(links.into_iter().zip(&survivors).map(|(link, &peer)| {
-        link.map_err(|cause| match old.absence(peer) {
-            Some(absence) if absence.is_final() => Absence::Exited,
-            _ => Absence::Unreachable(cause.to_string()),
-        })
-    }));
-    let ranks = |filter: fn(&Result<_, Absence>) -> bool| {
-        Vec::from_iter(
-            links.iter().zip(&survivors).filter(|(link, _)| filter(link)).map(|(_, &rank)| rank),
-        )
-    };
-    if !has_quorum(&ranks(Result::is_ok), ranks(|link| !matches!(link, Err(Absence::Exited)))) {
-        let missing = ranks(Result::is_err);
-        let message =
-            format!("rank {old_rank} was left out: it could not connect to {}", RankList(&missing));
-        return Err(Error::blaming(ErrorKind::Unavailable, [old_rank], message));
+    let mut outcomes = Vec::new();
+    let patience = Instant::now() + EXIT_TIME;
+    for (link, &peer) in links.into_iter().zip(&survivors) {
+        outcomes.push(explain(link, &old, peer, patience).await);
     }
-    let membership = roster.start(links)?;
-    let remains = old.leave(Some(Leaving::Recovered));
-    tokio::spawn(membership::linger(remains));
+    let reached = survivors.iter().zip(&outcomes).filter(|(_, link)| link.is_ok());
+    old.confirm(&Vec::from_iter(reached.map(|(&rank, _)| rank)))?;
+    let membership = roster.start(outcomes)?;
+    tokio::spawn(see_off(old.leave(Some(Leaving::Recovered))));
 
     let completed = elected.iter().map(|survivor| survivor.completed).collect();
     let lost = (0..old_size).filter(|rank| !survivors.contains(rank)).collect();
     Ok(Attempt::Recovered(Box::new((membership, Recovery { survivors, completed, lost }))))
+}
+
+/// Tells from the `old` group whether a failed connection to `peer` means that it has exited.
+async fn explain(
+    link: io::Result<Link>,
+    old: &Engine,
+    peer: usize,
+    patience: Instant,
+) -> Result<Link, Absence> {
+    let cause = match link {
+        Ok(link) => return Ok(link),
+        Err(cause) => cause,
+    };
+    let may_be_dying = cause.kind() != io::ErrorKind::TimedOut;
+    loop {
+        match old.absence(peer) {
+            Some(absence) if absence.is_final() => return Err(Absence::Exited),
+            None if may_be_dying && Instant::now() < patience => {
+                sleep(Duration::from_millis(1)).await
+            }
+            _ => return Err(Absence::Unreachable(cause.to_string())),
+        }
+    }
+}
+
+/// Keeps the old sockets until the news has reached the ranks that were left out, however long they
+/// are stopped or cut off. Otherwise they would take this rank for dead, and might carry on too.
+async fn see_off(mut remains: Remains) {
+    let mut pause = Duration::from_millis(1);
+    while !remains.dispose() {
+        sleep(pause).await;
+        pause = (2 * pause).min(Duration::from_secs(1));
+    }
 }

@@ -5,14 +5,21 @@
 
 use std::io::{self, IoSlice};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use socket2::Socket;
+use socket2::{Socket, TcpKeepalive};
 
-use super::socket::{read_some, write_some};
+use super::socket::{read_some, silence, write_some};
 
 const MAX_MESSAGE: usize = 1 << 20;
+/// How often the kernel probes an idle TCP connection.
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+/// It gives up after 15 minutes, as it does on data that are not acknowledged.
+const PROBES: u32 = 90;
+/// A peer's kernel that is silent for this long may have given up on a process that still runs.
+const MAX_SILENCE: Duration = Duration::from_secs(30);
 
 /// See the [module](self). Without a socket, it sends and receives nothing.
 #[derive(Default)]
@@ -20,6 +27,8 @@ pub(crate) struct Control {
     pub(super) socket: Option<Arc<Socket>>,
     inbox: Vec<u8>,
     pub(super) outbox: Vec<u8>,
+    /// Set by fault injection: messages stay in the outbox.
+    pub(crate) is_muted: bool,
     /// Why writing failed. The kernel reports an error only once, so a read may then see none.
     write_error: Option<io::Error>,
 }
@@ -27,7 +36,7 @@ pub(crate) struct Control {
 /// How a control socket ended.
 #[derive(Debug)]
 pub(crate) enum Hangup {
-    /// The peer's kernel closed it.
+    /// The peer closed it, or its process ended.
     Closed,
     /// It failed, and the peer may well be alive.
     Broken(io::Error),
@@ -36,6 +45,14 @@ pub(crate) enum Hangup {
 impl Control {
     pub(super) fn new(socket: Socket) -> Self {
         Self { socket: Some(Arc::new(socket)), ..Self::default() }
+    }
+
+    /// Like [`new`](Self::new), and has the kernel keep in touch with the peer's.
+    pub(super) fn over_tcp(socket: Socket) -> Self {
+        let probes = TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL);
+        // Without probes, a reset is less often taken for an exit, which is the safe side.
+        let _ = socket.set_tcp_keepalive(&probes.with_retries(PROBES));
+        Self::new(socket)
     }
 
     pub(crate) fn send(&mut self, message: &impl Serialize) {
@@ -55,8 +72,12 @@ impl Control {
         }
     }
 
+    pub(super) fn has_output(&self) -> bool {
+        !self.outbox.is_empty() && !self.is_muted
+    }
+
     pub(crate) fn flush(&mut self) {
-        if let Some(socket) = self.socket.as_ref().filter(|_| !self.outbox.is_empty()) {
+        if let Some(socket) = self.socket.as_ref().filter(|_| self.has_output()) {
             let written =
                 write_some(socket, &[IoSlice::new(&self.outbox)]).unwrap_or_else(|error| {
                     self.write_error.get_or_insert(error);
@@ -71,11 +92,15 @@ impl Control {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
 
         let read_error = self.read(messages).err()?;
-        let errors = [std::mem::take(self).write_error, Some(read_error)];
-        let broken = errors
-            .into_iter()
-            .flatten()
-            .find(|error| !matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe));
+        let Self { socket, write_error, .. } = std::mem::take(self);
+        let is_close = |error: &io::Error| match error.kind() {
+            UnexpectedEof | BrokenPipe => true,
+            // A process that ends with unread input resets its connections. So does a kernel that
+            // hears of one that it has given up on, when a partition heals.
+            ConnectionReset => socket.as_deref().and_then(silence).is_none_or(|t| t < MAX_SILENCE),
+            _ => false,
+        };
+        let broken = write_error.into_iter().chain([read_error]).find(|error| !is_close(error));
         Some(broken.map_or(Hangup::Closed, Hangup::Broken))
     }
 

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapRaw};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use socket2::{Domain, Socket};
+use socket2::Socket;
 
 use super::ring::{Ring, Segment};
-use super::socket::{Wire, read_some};
-use super::{Control, Lane};
+use super::socket::Wire;
+use super::{Control, Lane, Remains};
 use crate::memory::PeerArena;
 
 /// See the [parent module](super).
@@ -74,7 +74,7 @@ impl Link {
     pub(super) fn tcp([control, collectives, messages]: [Socket; 3], max_body: usize) -> Self {
         let [collectives, messages] =
             [collectives, messages].map(|socket| Lane::Tcp(Wire::new(socket, max_body)));
-        Self { collectives, messages, control: Control::new(control), ..Self::closed() }
+        Self { collectives, messages, control: Control::over_tcp(control), ..Self::closed() }
     }
 
     fn lanes(&mut self) -> [&mut Lane; 2] {
@@ -111,7 +111,7 @@ impl Link {
 
     pub(crate) fn control_interest(&self) -> Option<Interest> {
         let socket = self.control.socket.clone()?;
-        Some((socket, flags(true, !self.control.outbox.is_empty())))
+        Some((socket, flags(true, self.control.has_output())))
     }
 
     /// The sockets of the lanes that are waiting.
@@ -152,30 +152,28 @@ impl Link {
         *self = Self { segment: self.segment.take(), pulse: self.pulse.take(), ..Self::closed() };
     }
 
-    fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
-        let lanes = [&self.collectives, &self.messages].into_iter().filter_map(|lane| match lane {
+    fn lane_sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
+        [&self.collectives, &self.messages].into_iter().filter_map(|lane| match lane {
             Lane::Tcp(wire) => Some(&wire.end.socket),
             _ => None,
-        });
-        self.control.socket.iter().chain(lanes)
+        })
     }
 
-    /// Tells the peer that nothing more will be sent. What it has sent can still be read.
+    /// Tells a peer that has gone that nothing more will be sent. What it sent can still be read.
     pub(crate) fn end_output(&mut self) {
-        self.control.flush();
-        for socket in self.sockets() {
+        self.control.outbox.clear();
+        for socket in self.control.socket.iter().chain(self.lane_sockets()) {
             // It fails only if the connection is already over.
             let _ = socket.shutdown(Shutdown::Write);
         }
     }
 
-    /// Closes the link. Its TCP sockets go to `remains`.
+    /// Closes the link. Its sockets go to `remains`, with what the peer has yet to be told.
     pub(crate) fn close(&mut self, remains: &mut Remains) {
-        self.end_output();
-        let is_tcp = |socket: &&Arc<Socket>| {
-            socket.local_addr().is_ok_and(|address| address.domain() != Domain::UNIX)
-        };
-        remains.0.extend(self.sockets().filter(is_tcp).cloned());
+        if let Some(socket) = self.control.socket.take() {
+            remains.add(socket, std::mem::take(&mut self.control.outbox));
+        }
+        self.lane_sockets().for_each(|socket| remains.add(socket.clone(), Vec::new()));
         *self = Self::closed();
     }
 }
@@ -205,45 +203,4 @@ fn flags(input: bool, room: bool) -> PollFlags {
     flags.set(PollFlags::IN, input);
     flags.set(PollFlags::OUT, room);
     flags
-}
-
-/// TCP sockets that are no longer used, but whose output may not have arrived.
-///
-/// Closing a socket that has unread input, or that gets any later, resets the connection and
-/// throws its unsent output away.
-#[derive(Default)]
-pub(crate) struct Remains(Vec<Arc<Socket>>);
-
-impl Remains {
-    /// Closes the sockets that are safe to close, and says whether that was all.
-    pub(crate) fn dispose(&mut self) -> bool {
-        let mut discarded = [0; 16 << 10];
-        self.0.retain(|socket| {
-            loop {
-                match read_some(socket, &mut discarded) {
-                    Ok(0) => break has_output_in_transit(socket),
-                    Ok(_) => {}
-                    Err(_) => break false,
-                }
-            }
-        });
-        self.0.is_empty()
-    }
-}
-
-#[cfg(target_os = "linux")]
-fn has_output_in_transit(socket: &Socket) -> bool {
-    use std::os::fd::AsRawFd;
-
-    let mut unacknowledged: libc::c_int = 0;
-    // SAFETY: on a socket, `TIOCOUTQ` writes one `int` through its argument.
-    let status =
-        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
-    // The end of the stream counts as one byte.
-    status == 0 && unacknowledged > 1
-}
-
-#[cfg(not(target_os = "linux"))]
-fn has_output_in_transit(_socket: &Socket) -> bool {
-    true
 }

@@ -15,6 +15,7 @@ mod handshake;
 mod lane;
 mod link;
 mod mesh;
+mod remains;
 mod ring;
 mod signals;
 mod socket;
@@ -26,8 +27,9 @@ use std::sync::atomic;
 pub(crate) use self::card::{Card, Listener};
 pub(crate) use self::control::{Control, Hangup};
 pub(crate) use self::lane::{Frame, Head, Lane, Opened, Taken};
-pub(crate) use self::link::{Interest, Link, Remains, Writer};
+pub(crate) use self::link::{Interest, Link, Writer};
 pub(crate) use self::mesh::Mesh;
+pub(crate) use self::remains::Remains;
 use crate::error::{Error, Result};
 
 /// How ranks on the host exchange data. It is chosen for each pair of ranks.

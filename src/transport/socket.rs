@@ -7,6 +7,7 @@
 use std::io::{self, IoSlice, Read};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use socket2::Socket;
 
@@ -35,6 +36,27 @@ pub(super) fn read_some(mut socket: &Socket, target: &mut [u8]) -> io::Result<us
 
 fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+/// How long ago the peer's kernel was last heard from, if this is TCP and the system tells.
+#[cfg(target_os = "linux")]
+pub(super) fn silence(socket: &Socket) -> Option<Duration> {
+    use std::os::fd::AsRawFd;
+
+    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the struct is all integers, and the call writes at most `len` bytes of it.
+    let (status, info) = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let (fd, value) = (socket.as_raw_fd(), (&raw mut info).cast());
+        (libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, value, &raw mut len), info)
+    };
+    let millis = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+    (status == 0).then(|| Duration::from_millis(millis.into()))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn silence(_socket: &Socket) -> Option<Duration> {
+    None
 }
 
 /// One side of a lane over TCP.

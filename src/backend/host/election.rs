@@ -4,15 +4,16 @@
 //! that it has heard from. It votes again whenever that set changes. A set is *decided* by a rank
 //! that sees it as the latest vote of all its members.
 //!
-//! Two groups never both carry on:
-//!
-//! - Every vote holds a [quorum](has_quorum) of the old group, so any two votes share a live rank.
-//! - A rank's vote may be counted after it has voted again. So every vote also holds a quorum of
-//!   the voter's earlier ones, and a group that was decided on stale votes cannot gather one of
-//!   its own.
-//! - A rank joins a set that it has moved on from only if the decider was in all its later votes,
-//!   none of which can then be decided.
+//! Voting only makes agreement likely: a vote may be counted after its voter has moved on. What
+//! keeps two groups from both carrying on is the last step. A rank decides once, tells everybody,
+//! and connects to the members that decided the same. It carries on only if those are a quorum of
+//! the old ranks, not counting the ones that have gone without deciding otherwise. Two groups would
+//! each count all of the other's connected ranks, and cannot both outnumber the other.
 
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -56,7 +57,7 @@ pub(super) enum Contact {
 }
 
 /// Whether `members` are more than half of `electorate`, or half of it with its first.
-pub(crate) fn has_quorum(members: &[usize], electorate: impl IntoIterator<Item = usize>) -> bool {
+fn has_quorum(members: &[usize], electorate: impl IntoIterator<Item = usize>) -> bool {
     let electorate = Vec::from_iter(electorate);
     let present = electorate.iter().filter(|rank| members.contains(rank)).count();
     2 * present > electorate.len()
@@ -68,7 +69,7 @@ pub(crate) fn has_quorum(members: &[usize], electorate: impl IntoIterator<Item =
 struct Voter {
     survivor: Option<Survivor>,
     is_standing: bool,
-    has_decided: bool,
+    decision: Option<Vec<usize>>,
     vote: Option<Vec<usize>>,
 }
 
@@ -84,8 +85,6 @@ struct Attempt {
 pub(super) struct Election {
     rank: usize,
     voters: Vec<Voter>,
-    /// This rank's votes in all attempts, oldest first.
-    past_votes: Vec<Vec<usize>>,
     attempt: Option<Attempt>,
     /// The members of the new group, which this rank need not be among.
     decision: Option<Vec<usize>>,
@@ -96,14 +95,7 @@ pub(super) struct Election {
 impl Election {
     pub(super) fn new(rank: usize, size: usize) -> Self {
         let voters = vec![Voter::default(); size];
-        Self {
-            rank,
-            voters,
-            past_votes: Vec::new(),
-            attempt: None,
-            decision: None,
-            outbox: Vec::new(),
-        }
+        Self { rank, voters, attempt: None, decision: None, outbox: Vec::new() }
     }
 
     /// Begins an attempt. `survivor` must be the same every time.
@@ -127,14 +119,8 @@ impl Election {
             Ballot::StandDown => (voter.is_standing, voter.vote) = (false, None),
             Ballot::Vote(members) => voter.vote = Some(members),
             Ballot::Decided(members) => {
-                (voter.is_standing, voter.has_decided) = (false, true);
-                let since = self.past_votes.iter().rposition(|vote| *vote == members);
-                let may_join = since.is_some_and(|since| {
-                    self.past_votes[since..].iter().all(|vote| vote.contains(&from))
-                });
-                if may_join || !members.contains(&self.rank) {
-                    self.decision.get_or_insert(members);
-                }
+                (voter.is_standing, voter.decision) = (false, Some(members.clone()));
+                self.decision.get_or_insert(members);
             }
         }
     }
@@ -161,20 +147,16 @@ impl Election {
                 None
             }
             Some(Ok(members)) if members.contains(&self.rank) => {
-                let survivors =
-                    members.iter().filter_map(|&rank| self.voters[rank].survivor.clone()).collect();
+                // This rank has voted for them at some time, and so has heard from each.
+                let known = |&rank: &usize| self.voters.get(rank)?.survivor.clone();
+                let survivors = members.iter().filter_map(known).collect();
                 self.say(Ballot::Decided(members));
                 Some(Ok(survivors))
             }
             Some(result) => {
                 self.say(Ballot::StandDown);
                 Some(result.and_then(|members| {
-                    let message = format!(
-                        "rank {} was left out: {} recovered without it",
-                        self.rank,
-                        RankList(&members)
-                    );
-                    Err(Error::blaming(ErrorKind::Unavailable, [self.rank], message))
+                    Err(self.left_out(format_args!("{} recovered without it", RankList(&members))))
                 }))
             }
         }
@@ -193,8 +175,7 @@ impl Election {
                 })
             };
             let view = Vec::from_iter(audible().filter(|&rank| self.voters[rank].is_standing));
-            let more_may_come = audible()
-                .any(|rank| !self.voters[rank].is_standing && !self.voters[rank].has_decided);
+            let more_may_come = audible().any(|rank| !self.voters[rank].is_standing);
             let is_late = attempt.timer.is_some_and(|timer| timer <= now);
             let votes_within_view = |rank: &usize| {
                 self.voters[*rank]
@@ -206,7 +187,7 @@ impl Election {
             let own_vote = self.voters[self.rank].vote.as_ref();
             if own_vote != Some(&view) {
                 let done_waiting = own_vote.is_some() || is_late || !more_may_come;
-                if !self.is_admissible(&view, contacts) {
+                if !has_quorum(&view, self.electorate(contacts)) {
                     return done_waiting.then(|| Err(self.no_quorum(&view, contacts)));
                 }
                 // A rank that has voted has done the waiting for all.
@@ -214,7 +195,6 @@ impl Election {
                     return None;
                 }
                 attempt.timer = now.checked_add(attempt.wait.max(VOTING_TIME));
-                self.past_votes.push(view.clone());
                 self.say(Ballot::Vote(view));
             } else if view.iter().all(|&rank| self.voters[rank].vote.as_ref() == Some(&view)) {
                 return Some(Ok(view));
@@ -232,20 +212,30 @@ impl Election {
         }
     }
 
-    fn is_admissible(&self, view: &[usize], contacts: &[Contact]) -> bool {
-        let may_live = |rank: &usize| contacts[*rank] != Contact::Gone;
-        has_quorum(view, (0..self.voters.len()).filter(may_live))
-            && self
-                .past_votes
-                .iter()
-                .all(|vote| has_quorum(view, vote.iter().copied().filter(may_live)))
+    /// Whether this rank may carry on, having decided and then `reached` these members.
+    pub(super) fn confirm(&self, reached: &[usize], contacts: &[Contact]) -> Result<()> {
+        if has_quorum(reached, self.electorate(contacts)) {
+            return Ok(());
+        }
+        let missing = Vec::from_iter(self.electorate(contacts).filter(|r| !reached.contains(r)));
+        Err(self.left_out(format_args!("it could not connect to {}", RankList(&missing))))
+    }
+
+    /// The ranks that may be running, or may have helped another group to carry on.
+    fn electorate(&self, contacts: &[Contact]) -> impl Iterator<Item = usize> {
+        (0..self.voters.len()).filter(move |&rank| {
+            let decision = &self.voters[rank].decision;
+            contacts[rank] != Contact::Gone || (decision.is_some() && *decision != self.decision)
+        })
+    }
+
+    fn left_out(&self, why: fmt::Arguments<'_>) -> Error {
+        let message = format!("rank {} was left out: {why}", self.rank);
+        Error::blaming(ErrorKind::Unavailable, [self.rank], message)
     }
 
     fn no_quorum(&self, view: &[usize], contacts: &[Contact]) -> Error {
-        let missing = Vec::from_iter(
-            (0..self.voters.len())
-                .filter(|rank| contacts[*rank] != Contact::Gone && !view.contains(rank)),
-        );
+        let missing = Vec::from_iter(self.electorate(contacts).filter(|rank| !view.contains(rank)));
         let message = format!(
             "too few to recover: {} took part, while {} did not and may still be running",
             RankList(view),

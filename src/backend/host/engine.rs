@@ -239,10 +239,13 @@ impl Engine {
         })
     }
 
+    /// Whether this rank may carry on with the elected survivors, having `reached` these.
+    pub(crate) fn confirm(&self, reached: &[usize]) -> Result<()> {
+        self.change(|state| state.confirm(reached))
+    }
+
     pub(crate) fn set_paused(&self, is_paused: bool) {
-        self.change_urgently(|state| {
-            (state.is_paused, state.cx.driver_is_stale) = (is_paused, true)
-        });
+        self.change_urgently(|state| state.set_paused(is_paused));
     }
 
     /// The driver's turn: hears `speakers`, keeps the time, and drives unless a waiter does.

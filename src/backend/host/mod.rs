@@ -33,7 +33,7 @@ mod worker;
 use std::sync::atomic;
 
 pub(crate) use self::context::{Absence, Cargo, Request};
-pub(crate) use self::election::{Survivor, has_quorum};
+pub(crate) use self::election::Survivor;
 pub(crate) use self::engine::Engine;
 pub use self::history::{OpRecord, OpState};
 pub(crate) use self::wire::Leaving;

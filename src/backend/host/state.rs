@@ -232,8 +232,14 @@ impl State {
         let rank = self.cx.rank;
         let cause = Error::blaming(kind, [rank], format!("{} {what}", self.cx.peers[rank].name));
         if let Some(how) = how {
+            // The turns that an earlier leaver never came to count for nothing.
+            let turns = self.cx.peers.iter().filter_map(|peer| match peer.absence {
+                Some(Absence::Left { turn, .. }) => Some(turn),
+                _ => None,
+            });
+            let turn = turns.fold(self.collectives.turn, u64::min);
             let blame = self.cx.blame.as_ref().map(Into::into);
-            self.cx.broadcast(&Message::Goodbye { how, turn: self.collectives.turn, blame });
+            self.cx.broadcast(&Message::Goodbye { how, turn, blame });
         }
         self.stop(cause);
         self.recovery = None;
@@ -247,6 +253,8 @@ impl State {
         let (control, mut messages) = (&mut self.cx.peers[peer].link.control, Vec::new());
         control.flush();
         let hangup = control.receive(&mut messages);
+        // The driver may not be the one who listens, and must let go of a socket that has ended.
+        self.cx.driver_is_stale |= hangup.is_some();
         messages.into_iter().for_each(|message| self.handle(peer, message));
         match hangup {
             Some(Hangup::Closed) if self.cx.peers[peer].is_ready => {
@@ -386,12 +394,7 @@ impl State {
     /// Moves the election on, if this rank is standing. Returns who to tell, once it has ended.
     pub(super) fn elect(&mut self) -> Option<impl FnOnce() + use<>> {
         self.recovery.as_ref()?;
-        let contacts = Vec::from_iter(self.cx.peers.iter().map(|peer| match &peer.absence {
-            None => Contact::Connected,
-            Some(absence) if absence.is_final() => Contact::Gone,
-            Some(_) => Contact::Lost,
-        }));
-        let result = self.election.poll(&contacts, self.cx.now());
+        let result = self.election.poll(&self.contacts(), self.cx.now());
         for ballot in std::mem::take(&mut self.election.outbox) {
             self.cx.broadcast(&Message::Recovery(ballot));
         }
@@ -400,6 +403,26 @@ impl State {
         }
         let (result, recovery) = (result?, self.recovery.take()?);
         Some(move || drop(recovery.send(result)))
+    }
+
+    /// See [`Election::confirm`].
+    pub(super) fn confirm(&mut self, reached: &[usize]) -> Result<()> {
+        self.cx.others().for_each(|peer| self.hear(peer));
+        self.election.confirm(reached, &self.contacts())
+    }
+
+    fn contacts(&self) -> Vec<Contact> {
+        let contact = |peer: &Peer| match &peer.absence {
+            None => Contact::Connected,
+            Some(absence) if absence.is_final() => Contact::Gone,
+            Some(_) => Contact::Lost,
+        };
+        self.cx.peers.iter().map(contact).collect()
+    }
+
+    pub(super) fn set_paused(&mut self, is_paused: bool) {
+        self.cx.peers.iter_mut().for_each(|peer| peer.link.control.is_muted = is_paused);
+        (self.is_paused, self.cx.driver_is_stale) = (is_paused, true);
     }
 
     /// The finished operations that are remembered, then the oldest unfinished ones.

@@ -133,7 +133,7 @@ pub(super) enum Message {
     /// Always last.
     Goodbye {
         how: Leaving,
-        /// The last collective that the rank entered or skipped.
+        /// No collective after this one can ever be agreed.
         turn: u64,
         /// Set if its last operation failed because another rank had left.
         blame: Option<WireError>,

@@ -1,0 +1,284 @@
+//! Whole elections in simulated time, with seeded delays, crashes, partitions and retries.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use super::*;
+
+/// Simulated milliseconds.
+type Time = u64;
+
+const WAIT: Time = 1000;
+const CONNECT_TIME: Time = 2000;
+const NEVER: Time = 1 << 40;
+
+/// What may go wrong in a run.
+#[derive(Clone, Copy)]
+struct Weather {
+    /// Whether ranks crash, which they do between any two of their messages.
+    crashes: bool,
+    /// Whether links stall or break, and ranks are slow or never call.
+    storms: bool,
+    /// Whether a storm is over at some point, with every link whole and every rank calling.
+    clears: bool,
+}
+
+enum Event {
+    Call,
+    Timer,
+    Hear(usize, Ballot),
+    Learn(usize, Contact),
+    Connect { until: Time },
+}
+
+struct Rank {
+    election: Election,
+    contacts: Vec<Contact>,
+    /// How many more messages it sends before it crashes.
+    fuse: usize,
+    retries: usize,
+    /// The set that it has decided, once it has told everybody.
+    decided: Option<Vec<usize>>,
+    carries_on: bool,
+    is_left_out: bool,
+}
+
+/// One direction of a connection.
+#[derive(Clone, Default)]
+struct Link {
+    /// When the last message arrives. None overtakes another.
+    busy_until: Time,
+    /// Messages sent in this time arrive after it.
+    outage: Range<Time>,
+}
+
+struct World {
+    rng: Rng,
+    epoch: Instant,
+    now: Time,
+    events: BTreeMap<(Time, usize), (usize, Event)>,
+    scheduled: usize,
+    ranks: Vec<Rank>,
+    links: Vec<Vec<Link>>,
+    max_delay: Time,
+}
+
+impl World {
+    fn new(seed: u64, weather: Weather) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let size = rng.usize(2..=7);
+        let crash_odds = if weather.crashes { rng.u8(..4) } else { 0 };
+        let ranks = Vec::from_iter((0..size).map(|rank| Rank {
+            election: Election::new(rank, size),
+            contacts: vec![Contact::Connected; size],
+            fuse: if rng.u8(..6) < crash_odds { rng.usize(1..4 * size) } else { usize::MAX },
+            retries: if weather.clears { 100 } else { rng.usize(..4) },
+            decided: None,
+            carries_on: false,
+            is_left_out: false,
+        }));
+        let max_delay = if weather.storms { rng.choice([5, 300, 3000]).unwrap() } else { 50 };
+        let mut world = Self {
+            rng,
+            epoch: Instant::now(),
+            now: 0,
+            events: BTreeMap::new(),
+            scheduled: 0,
+            ranks,
+            links: vec![vec![Link::default(); size]; size],
+            max_delay: if weather.clears { max_delay.min(300) } else { max_delay },
+        };
+        for rank in 0..size {
+            let latest =
+                if weather.storms { world.rng.choice([1, 4 * WAIT]) } else { Some(WAIT / 2) };
+            if !weather.storms || weather.clears || world.rng.u8(..8) > 0 {
+                let time = world.rng.u64(..latest.unwrap());
+                world.schedule(time, rank, Event::Call);
+            }
+        }
+        if weather.storms {
+            world.partition(weather.clears);
+        }
+        world
+    }
+
+    /// Cuts most links between up to three sides, and a few within them.
+    fn partition(&mut self, heals: bool) {
+        let sides = Vec::from_iter(self.ranks.iter().map(|_| self.rng.u8(..5) / 2));
+        let start =
+            self.rng.choice([0, 10, 2 * WAIT]).map(|latest| self.rng.u64(..=latest)).unwrap();
+        let end = if heals || self.rng.bool() { start + self.rng.u64(..8 * WAIT) } else { NEVER };
+        for (a, b) in (0..sides.len()).flat_map(|a| (0..a).map(move |b| (a, b))) {
+            if self.rng.u8(..10) < if sides[a] == sides[b] { 1 } else { 7 } {
+                for (from, to) in [(a, b), (b, a)] {
+                    self.links[from][to].outage = start..end;
+                    if end == NEVER && self.rng.bool() {
+                        let time = start + self.max_delay + self.rng.u64(..4 * WAIT);
+                        self.schedule(time, to, Event::Learn(from, Contact::Lost));
+                    }
+                }
+            }
+        }
+    }
+
+    fn schedule(&mut self, time: Time, rank: usize, event: Event) {
+        self.scheduled += 1;
+        self.events.insert((time, self.scheduled), (rank, event));
+    }
+
+    fn send(&mut self, from: usize, to: usize, event: Event) {
+        let link = &mut self.links[from][to];
+        let sent = if link.outage.contains(&self.now) { link.outage.end } else { self.now };
+        link.busy_until = link.busy_until.max(sent + self.rng.u64(..=self.max_delay));
+        let arrival = link.busy_until;
+        self.schedule(arrival, to, event);
+    }
+
+    fn instant(&self) -> Instant {
+        self.epoch + Duration::from_millis(self.now)
+    }
+
+    fn run(mut self) -> Vec<Rank> {
+        while let Some(((time, _), (rank, event))) = self.events.pop_first()
+            && time < NEVER
+        {
+            self.now = time;
+            if self.ranks[rank].fuse > 0 {
+                self.handle(rank, event);
+                self.poll(rank);
+            }
+        }
+        self.ranks
+    }
+
+    fn handle(&mut self, rank: usize, event: Event) {
+        let now = self.instant();
+        let Rank { election, contacts, .. } = &mut self.ranks[rank];
+        match event {
+            Event::Call => {
+                let survivor = Survivor { rank, completed: rank as u64, card: Vec::new() };
+                election.stand(survivor, Duration::from_millis(WAIT), now);
+            }
+            Event::Hear(from, ballot) if contacts[from] == Contact::Connected => {
+                election.hear(from, ballot)
+            }
+            Event::Learn(from, contact) if contacts[from] == Contact::Connected => {
+                contacts[from] = contact
+            }
+            Event::Connect { until } => self.connect(rank, until),
+            _ => {}
+        }
+    }
+
+    fn poll(&mut self, rank: usize) {
+        let (now, size) = (self.instant(), self.ranks.len());
+        let Rank { election, contacts, .. } = &mut self.ranks[rank];
+        let result = election.poll(contacts, now);
+        let ballots = std::mem::take(&mut election.outbox);
+        // The timer is set only along with a ballot.
+        if let Some(timer) = election.timer().filter(|_| !ballots.is_empty()) {
+            self.schedule((timer - self.epoch).as_millis() as Time, rank, Event::Timer);
+        }
+
+        let others = || (0..size).filter(|&other| other != rank);
+        for (ballot, to) in ballots.iter().flat_map(|ballot| others().map(move |to| (ballot, to))) {
+            self.send(rank, to, Event::Hear(rank, ballot.clone()));
+            self.ranks[rank].fuse -= 1;
+            if self.ranks[rank].fuse == 0 {
+                return others()
+                    .for_each(|to| self.send(rank, to, Event::Learn(rank, Contact::Gone)));
+            }
+        }
+
+        let this = &mut self.ranks[rank];
+        match result {
+            None => {}
+            Some(Ok(survivors)) => {
+                assert!(survivors.iter().all(|one| one.completed == one.rank as u64));
+                this.decided = Some(survivors.iter().map(|one| one.rank).collect());
+                assert_eq!(this.decided, this.election.decision);
+                self.schedule(self.now, rank, Event::Connect { until: self.now + CONNECT_TIME });
+            }
+            Some(Err(_)) if this.election.decision.is_some() => this.is_left_out = true,
+            Some(Err(_)) if this.retries > 0 => {
+                this.retries -= 1;
+                let time = self.now + self.rng.u64(..WAIT);
+                self.schedule(time, rank, Event::Call);
+            }
+            Some(Err(_)) => {}
+        }
+    }
+
+    /// Connects to the members that have decided the same, waiting `until` a time for the rest.
+    fn connect(&mut self, rank: usize, until: Time) {
+        let Rank { election, contacts, decided, .. } = &self.ranks[rank];
+        let (reached, missing): (Vec<usize>, Vec<usize>) =
+            decided.iter().flatten().partition(|&&member| {
+                self.ranks[member].decided == *decided
+                    && !self.links[rank][member].outage.contains(&self.now)
+            });
+        if self.now < until && missing.iter().any(|&member| contacts[member] != Contact::Gone) {
+            return self.schedule(self.now + 100, rank, Event::Connect { until });
+        }
+        let carries_on = election.confirm(&reached, contacts).is_ok();
+        (self.ranks[rank].carries_on, self.ranks[rank].is_left_out) = (carries_on, !carries_on);
+        // It may crash in the new group, as may one that gives up.
+        if self.ranks[rank].fuse < 1 << 20 {
+            self.ranks[rank].fuse = 0;
+            for to in (0..self.ranks.len()).filter(|&to| to != rank) {
+                self.send(rank, to, Event::Learn(rank, Contact::Gone));
+            }
+        }
+    }
+}
+
+/// The groups that any rank carried on with, even if it crashed later.
+fn groups(ranks: &[Rank]) -> BTreeSet<&Vec<usize>> {
+    ranks.iter().filter(|rank| rank.carries_on).flat_map(|rank| &rank.decided).collect()
+}
+
+#[test]
+fn two_groups_never_both_carry_on() {
+    let (mut recovered, mut contested) = (0, 0);
+    for seed in 0..20_000 {
+        let ranks = World::new(seed, Weather { crashes: true, storms: true, clears: false }).run();
+        let groups = groups(&ranks);
+        assert!(groups.len() <= 1, "seed {seed}: {groups:?}");
+        recovered += groups.len();
+        let decided = BTreeSet::from_iter(ranks.iter().flat_map(|rank| &rank.decided));
+        contested += usize::from(decided.len() > 1);
+    }
+    // The runs must reach the cases that matter.
+    assert!(recovered > 5000 && contested > 100, "{recovered} recovered, {contested} contested");
+}
+
+#[test]
+fn crashes_alone_leave_no_survivor_out() {
+    for seed in 0..5000 {
+        let ranks = World::new(seed, Weather { crashes: true, storms: false, clears: false }).run();
+        assert!(groups(&ranks).len() <= 1, "seed {seed}");
+        assert!(ranks.iter().all(|rank| rank.fuse == 0 || rank.carries_on), "seed {seed}");
+    }
+}
+
+#[test]
+fn retries_end_once_a_partition_has_healed() {
+    let mut recovered = 0;
+    for seed in 0..5000 {
+        let ranks = World::new(seed, Weather { crashes: false, storms: true, clears: true }).run();
+        assert!(ranks.iter().all(|rank| rank.carries_on || rank.is_left_out), "seed {seed}");
+        recovered += groups(&ranks).len();
+    }
+    // All are left out only if the partition strikes between deciding and connecting.
+    assert!(recovered > 4900, "{recovered} recovered");
+}
+
+#[test]
+fn half_is_a_quorum_only_with_the_lowest_rank() {
+    assert!(has_quorum(&[1, 2], [0, 1, 2]));
+    assert!(has_quorum(&[1, 4], [1, 2, 3, 4]));
+    assert!(!has_quorum(&[2, 3], [1, 2, 3, 4]));
+    assert!(!has_quorum(&[0, 5, 6], [0, 1, 2]));
+}

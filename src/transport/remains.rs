@@ -1,0 +1,97 @@
+//! Sockets that are no longer used, but whose last bytes may not have arrived.
+//!
+//! A control socket that ends without a goodbye tells the peer that this process has exited, so its
+//! last messages must not be dropped. And closing a TCP socket that has unread input, or that gets
+//! any later, resets the connection and throws its unsent output away.
+
+use std::io::IoSlice;
+use std::net::Shutdown;
+use std::sync::Arc;
+
+use socket2::{Domain, Socket};
+
+use super::socket::{read_some, write_some};
+
+/// See the [module](self).
+#[derive(Default)]
+pub(crate) struct Remains(Vec<Remnant>);
+
+struct Remnant {
+    socket: Arc<Socket>,
+    /// What the kernel has had no room for. The stream is ended when this is empty.
+    unsent: Vec<u8>,
+}
+
+impl Remains {
+    /// Ends the stream on `socket`, after `unsent`.
+    pub(super) fn add(&mut self, socket: Arc<Socket>, unsent: Vec<u8>) {
+        if !unsent.is_empty() {
+            // A Unix socket is full after some 300 small messages, and this process may exit before
+            // a stopped peer reads them. The kernel grants at least twice the default.
+            let _ = socket.set_send_buffer_size(16 << 20);
+        }
+        let mut remnant = Remnant { socket, unsent };
+        remnant.flush();
+        self.0.push(remnant);
+    }
+
+    /// Closes the sockets that are safe to close, and says whether that was all.
+    pub(crate) fn dispose(&mut self) -> bool {
+        self.0.retain_mut(|remnant| {
+            if !remnant.unsent.is_empty() {
+                remnant.flush();
+            }
+            remnant.drain()
+                && (!remnant.unsent.is_empty() || has_output_in_transit(&remnant.socket))
+        });
+        self.0.is_empty()
+    }
+}
+
+impl Remnant {
+    fn flush(&mut self) {
+        if !self.unsent.is_empty() {
+            let written = write_some(&self.socket, &[IoSlice::new(&self.unsent)]);
+            self.unsent.drain(..written.unwrap_or(self.unsent.len()));
+        }
+        if self.unsent.is_empty() {
+            // It fails only if the connection is already over.
+            let _ = self.socket.shutdown(Shutdown::Write);
+        }
+    }
+
+    /// Discards the input, and says whether more may come.
+    fn drain(&self) -> bool {
+        let mut discarded = [0; 16 << 10];
+        loop {
+            match read_some(&self.socket, &mut discarded) {
+                Ok(0) => return true,
+                Ok(_) => {}
+                Err(_) => return false,
+            }
+        }
+    }
+}
+
+/// What was written to a Unix socket is with its peer already.
+fn has_output_in_transit(socket: &Socket) -> bool {
+    socket.local_addr().is_ok_and(|address| address.domain() != Domain::UNIX)
+        && has_unacknowledged_output(socket)
+}
+
+#[cfg(target_os = "linux")]
+fn has_unacknowledged_output(socket: &Socket) -> bool {
+    use std::os::fd::AsRawFd;
+
+    let mut unacknowledged: libc::c_int = 0;
+    // SAFETY: on a socket, `TIOCOUTQ` writes one `int` through its argument.
+    let status =
+        unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut unacknowledged) };
+    // The end of the stream counts as one byte.
+    status == 0 && unacknowledged > 1
+}
+
+#[cfg(not(target_os = "linux"))]
+fn has_unacknowledged_output(_socket: &Socket) -> bool {
+    true
+}
