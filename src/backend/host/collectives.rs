@@ -220,7 +220,7 @@ impl Collectives {
         }
         let error = cx.lost(ticket, never_came);
         cx.finish(ticket, Outcome::Untouched(error.clone()));
-        cx.blame = Some(error);
+        cx.set_blame(Some(error));
         self.end_turn();
         Ok(true)
     }

@@ -172,7 +172,7 @@ impl Finished {
 #[derive(Clone, Debug)]
 pub(crate) enum Absence {
     /// It said goodbye.
-    Left { how: Leaving, turn: u64, blame: Option<Error> },
+    Left { how: Leaving, turn: u64 },
     /// Its process ended.
     Exited,
     /// There is no connection, and it may be alive.
@@ -209,6 +209,8 @@ pub(super) struct Peer {
     pub(super) absence: Option<Absence>,
     /// Whether it has sent [`Message::Ready`].
     pub(super) is_ready: bool,
+    /// See [`Message::Blame`].
+    pub(super) blame: Option<Error>,
     /// Its answer to the last roll call that it answered.
     pub(super) presence: Option<Presence>,
 }
@@ -281,12 +283,21 @@ impl Context {
     pub(super) fn finish(&mut self, ticket: &mut Ticket, outcome: Outcome) {
         let Some(task) = ticket.task.take() else { return };
         let result = outcome.result();
-        if result.is_ok() {
-            self.blame = None;
+        if self.blame.is_some() && result.is_ok() {
+            self.set_blame(None);
         }
         let finished = Some((self.now(), result));
         self.history.push(OpRecord { finished, ..ticket.record() });
         self.finished.push(Finished(task, outcome, ticket.cargo.take()));
+    }
+
+    /// Says why this rank may give up, before its program can learn of it and exit.
+    #[cold]
+    pub(super) fn set_blame(&mut self, blame: Option<Error>) {
+        if self.blame.as_ref().map(Error::ranks) != blame.as_ref().map(Error::ranks) {
+            self.broadcast(&Message::Blame(blame.as_ref().map(Into::into)));
+        }
+        self.blame = blame;
     }
 
     /// The other ranks, starting after this one so that not everybody serves rank 0 first.
@@ -313,11 +324,13 @@ impl Context {
     pub(super) fn lost(&self, ticket: &Ticket, peers: impl IntoIterator<Item = usize>) -> Error {
         let (mut ranks, mut reasons) = (Vec::new(), Vec::new());
         for rank in peers {
-            let Peer { name, absence: Some(absence), .. } = &self.peers[rank] else { continue };
+            let Peer { name, absence: Some(absence), blame, .. } = &self.peers[rank] else {
+                continue;
+            };
             // A rank that gave up because of another is not the one at fault.
-            if let Absence::Left { blame: Some(cause), .. } = absence {
+            if let Some(cause) = blame {
                 ranks.extend(cause.ranks());
-                reasons.push(format!("{name} {absence} because {cause}"));
+                reasons.push(format!("{name} {absence}, after {cause}"));
             } else {
                 ranks.push(rank);
                 reasons.push(format!("{name} {absence}"));

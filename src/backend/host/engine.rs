@@ -84,7 +84,8 @@ impl Engine {
         let peers = links.into_iter().zip(cards).enumerate().map(|(rank, (link, card))| {
             let (link, absence) =
                 link.map_or_else(|absence| (Link::closed(), Some(absence)), |link| (link, None));
-            Peer { link, name: card.describe(rank), absence, is_ready: false, presence: None }
+            let name = card.describe(rank);
+            Peer { link, name, absence, is_ready: false, blame: None, presence: None }
         });
         let state = State::new(rank, layout, peers.collect());
         let engine = Arc::new(Self {

@@ -586,7 +586,7 @@ impl Mailbox {
                 if !has_left {
                     return Err(error);
                 }
-                cx.blame = Some(error.clone());
+                cx.set_blame(Some(error.clone()));
                 self.remove(sequence)
                     .into_iter()
                     .for_each(|transfer| transfer.fail(error.clone(), cx));

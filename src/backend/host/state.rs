@@ -238,8 +238,7 @@ impl State {
                 _ => None,
             });
             let turn = turns.fold(self.collectives.turn, u64::min);
-            let blame = self.cx.blame.as_ref().map(Into::into);
-            self.cx.broadcast(&Message::Goodbye { how, turn, blame });
+            self.cx.broadcast(&Message::Goodbye { how, turn });
         }
         self.stop(cause);
         self.recovery = None;
@@ -276,9 +275,8 @@ impl State {
                 self.attempt(|state| state.advance().map(drop));
                 self.fail(cause.into());
             }
-            Message::Goodbye { how, turn, blame } => {
-                self.lose(peer, Absence::Left { how, turn, blame: blame.map(Into::into) })
-            }
+            Message::Blame(cause) => self.cx.peers[peer].blame = cause.map(Into::into),
+            Message::Goodbye { how, turn } => self.lose(peer, Absence::Left { how, turn }),
             Message::Withdraw { sequence } => self.attempt(|state| {
                 state.collectives.consider_withdrawing(sequence, peer, &mut state.cx)
             }),

@@ -130,13 +130,14 @@ pub(super) enum Message {
     Ready,
     /// The group has failed. Every rank passes this on, so it precedes every rank's `Goodbye`.
     Abort(WireError),
+    /// The sender's last operation failed because another rank had left, or with `None` no longer.
+    /// If the sender goes too, it is not the one at fault.
+    Blame(Option<WireError>),
     /// Always last.
     Goodbye {
         how: Leaving,
         /// No collective after this one can ever be agreed.
         turn: u64,
-        /// Set if its last operation failed because another rank had left.
-        blame: Option<WireError>,
     },
     /// Asks a rank that has not entered this collective to promise that it never will.
     Withdraw {
