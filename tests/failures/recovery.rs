@@ -1,0 +1,369 @@
+//! Rebuilding a group. Recovery from the death of each rank is part of [`kills`](super::kills).
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use async_ccl::testing::Faults;
+use async_ccl::{ErrorKind, Group, GroupBuilder, ReduceOp};
+use futures::FutureExt;
+use rustix::process::Signal;
+
+use super::rig::*;
+use crate::common::ranks::Wire;
+use crate::common::{MOMENT, PATIENCE, assert_mentions, fails_with};
+
+const WAIT: Duration = Duration::from_millis(200);
+
+fn brief(builder: GroupBuilder) -> GroupBuilder {
+    builder.recovery_wait(WAIT)
+}
+
+/// A recovery that waited would hang the test.
+fn endless(builder: GroupBuilder) -> GroupBuilder {
+    builder.recovery_wait(Duration::MAX)
+}
+
+/// Recovers to `survivors`, of whom no fewer have a quorum, however slow they are.
+fn insist_on(group: &mut Group, survivors: &[usize]) {
+    let start = Instant::now();
+    let recovery = loop {
+        match group.blocking_recover() {
+            Ok(recovery) => break recovery,
+            Err(error) => assert!(start.elapsed() < PATIENCE / 2, "{error}"),
+        }
+    };
+    assert_eq!(recovery.survivors(), survivors);
+    count_heads(group, survivors).unwrap();
+}
+
+#[track_caller]
+fn assert_left_out(group: &mut Group) {
+    for _ in 0..2 {
+        let error = blames(ErrorKind::Unavailable, &[group.rank()], group.blocking_recover());
+        assert_mentions(error, &["was left out"]);
+        assert!(group.barrier().synchronize().is_err());
+    }
+}
+
+#[test]
+fn a_group_shrinks_one_death_at_a_time_down_to_one_rank() {
+    let program = ranks_with(endless, |parent, mut world| {
+        while world.size() > 1 {
+            hold(parent, "running");
+            blames(ErrorKind::PeerLost, &[0], world.barrier().synchronize());
+            let survivors = Vec::from_iter(1..world.size());
+            let recovery = recover_to(&mut world, &survivors);
+            assert_eq!((recovery.new_rank(0), recovery.last_completed(0)), (None, None));
+            assert_eq!(world.recent_operations()[0].sequence(), 1);
+            parent.say(format_args!("{} {recovery:?}", world.id()));
+        }
+        world.blocking_close().unwrap();
+    });
+    direct(&program, 4, &|job| {
+        for victim in 0..3 {
+            let survivors = Vec::from_iter(victim + 1..4);
+            job.reach(&Vec::from_iter(victim..4), "running");
+            job[victim].kill();
+            job.release(&survivors);
+            job.reach(&survivors[1..], &job[survivors[0]].hear());
+        }
+        job.complete(&[3]);
+    });
+}
+
+#[test]
+fn a_larger_group_on_both_transports_loses_several_ranks_at_once() {
+    const VICTIMS: [usize; 4] = [0, 1, 5, 9];
+    const SURVIVORS: [usize; 6] = [2, 3, 4, 6, 7, 8];
+
+    let program = ranks_with(endless, |parent, mut world| {
+        let (everybody, mut data) = (Vec::from_iter(0..10), filled(1, LARGE / 10));
+        count_heads(&mut world, &everybody).unwrap();
+        parent.say("running");
+        let error = loop {
+            if let Err(error) = world.all_reduce(&mut data, ReduceOp::Max).synchronize() {
+                break error;
+            }
+        };
+        assert!(!error.ranks().is_empty() && error.ranks().iter().all(|r| VICTIMS.contains(r)));
+        hold(parent, "failed");
+        recover_to(&mut world, &SURVIVORS);
+    });
+    let mut job = start(&program, 10, Wire::Mixed);
+    job.reach(&Vec::from_iter(0..10), "running");
+    VICTIMS.iter().for_each(|&rank| job[rank].signal(Signal::KILL));
+    job.pass(&SURVIVORS, "failed");
+    job.complete(&SURVIVORS);
+}
+
+#[test]
+fn ranks_that_have_exited_or_left_do_not_count() {
+    let program = ranks_with(endless, |parent, mut world| {
+        hold(parent, "running");
+        match world.rank() {
+            1 => world.blocking_close().unwrap(),
+            2 => drop(world),
+            _ => _ = recover_to(&mut world, &[3]),
+        }
+    });
+    direct(&program, 4, &|job| {
+        job.reach(&[0, 1, 2, 3], "running");
+        job[0].kill();
+        job.release(&[1, 2]);
+        job.complete(&[1, 2]);
+        job.release(&[3]);
+        job.complete(&[3]);
+    });
+}
+
+#[test]
+fn recovering_a_healthy_group_interrupts_the_other_ranks() {
+    in_process(|[mut ours, mut theirs]| {
+        let waiting = theirs.barrier();
+        // It goes on without its future, and the next call picks it up.
+        assert!(ours.recover().now_or_never().is_none());
+        let error = blames(ErrorKind::Cancelled, &[0], waiting.synchronize());
+        assert_mentions(error, &["began to recover"]);
+        let recovery = theirs.blocking_recover().unwrap();
+        assert_eq!(ours.blocking_recover().unwrap(), recovery);
+        assert_eq!(recovery.lost(), []);
+        assert_healthy(&mut [ours, theirs]);
+    });
+}
+
+/// Rank 3 is dead, and the next victim dies before its call, after it, or after it has voted.
+#[test]
+fn another_rank_dies_during_the_recovery() {
+    let program = ranks_with(endless, |parent, mut world| {
+        hold(parent, "running");
+        assert!(world.recover().now_or_never().is_none());
+        parent.say("recovering");
+        parent.say(format_args!("{:?}", heal(&mut world).unwrap()));
+        hold(parent, "healed");
+    });
+    direct_cases(&program, 4, 9, &|job, case| {
+        let (victim, survivors) = (case % 3, all_but(case % 3, 3));
+        let call = |ranks: &[usize]| {
+            job.release(ranks);
+            job.reach(ranks, "recovering");
+            // The outcome is the same if this is too short for the news to spread.
+            thread::sleep(2 * MOMENT);
+        };
+        job.reach(&[0, 1, 2, 3], "running");
+        job[3].signal(Signal::KILL);
+        match case / 3 {
+            0 => call(&survivors),
+            1 => {
+                call(&[victim]);
+                job[victim].stop();
+                call(&survivors);
+            }
+            _ => {
+                call(&survivors);
+                survivors.iter().for_each(|&rank| job[rank].stop());
+                call(&[victim]);
+                job[victim].stop();
+                job.resume(&survivors);
+                thread::sleep(2 * MOMENT);
+            }
+        }
+        job[victim].kill();
+        job.reach(&survivors, &format!("{survivors:?}"));
+        job.pass(&survivors, "healed");
+        job.complete(&survivors);
+    });
+}
+
+#[test]
+fn a_rank_that_calls_late_is_waited_for() {
+    in_process(|mut ranks: [_; 3]| {
+        thread::scope(|scope| {
+            for rank in &mut ranks {
+                scope.spawn(|| recover_to(rank, &[0, 1, 2]));
+                thread::sleep(MOMENT);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_rank_that_does_not_call_is_left_out_after_the_groups_deadline() {
+    let program = ranks_with(
+        |builder| builder.deadline(SOON),
+        |parent, mut world| {
+            let start = Instant::now();
+            hold(parent, "running");
+            if world.rank() == 0 {
+                return assert_left_out(&mut world);
+            }
+            insist_on(&mut world, &[1, 2]);
+            assert!(start.elapsed() >= SOON);
+            hold(parent, "recovered");
+            count_heads(&mut world, &[1, 2]).unwrap();
+        },
+    );
+    direct(&program, 3, &|job| {
+        job.pass(&[1, 2], "running");
+        job.reach(&[1, 2], "recovered");
+        job.pass(&[0], "running");
+        job.complete(&[0]);
+        job.release(&[1, 2]);
+        job.complete(&[1, 2]);
+    });
+}
+
+#[test]
+fn a_stopped_rank_that_comes_back_touches_nothing() {
+    let program = ranks_with(brief, |parent, mut world| {
+        let mut data = filled(1, LARGE);
+        if world.rank() == 0 {
+            let work = world.all_reduce(&mut data, ReduceOp::Sum);
+            hold(parent, "ready");
+            fails_with(ErrorKind::Cancelled, work.synchronize());
+            return assert_left_out(&mut world);
+        }
+        hold(parent, "ready");
+        assert_pending(&world.all_reduce(&mut data, ReduceOp::Sum));
+        if parent.case() == 1 {
+            flood(&mut world);
+        }
+        hold(parent, "stuck");
+        insist_on(&mut world, &[1, 2]);
+        data.blocking_clear_failure().unwrap();
+        data.blocking_write().unwrap().fill(5);
+
+        hold(parent, "recovered");
+        world.all_reduce(&mut data, ReduceOp::Sum);
+        assert_filled(&data, 10);
+        world.blocking_close().unwrap();
+    });
+    // In the second case, its sockets are full when the news of the recovery is sent.
+    direct_cases(&program, 3, 2, &|job, _| {
+        job.reach(&[0, 1, 2], "ready");
+        job[0].stop();
+        job.release(&[0, 1, 2]);
+        job.pass(&[1, 2], "stuck");
+        job.reach(&[1, 2], "recovered");
+        job.resume(&[0]);
+        job.complete(&[0]);
+        job.release(&[1, 2]);
+        job.complete(&[1, 2]);
+    });
+}
+
+#[test]
+fn a_rank_that_was_left_out_stays_out_when_the_others_have_exited() {
+    let program = ranks_with(brief, |parent, mut world| {
+        hold(parent, "ready");
+        if world.rank() == 1 {
+            return assert_left_out(&mut world);
+        }
+        flood(&mut world);
+        insist_on(&mut world, &[0]);
+    });
+    direct(&program, 2, &|job| {
+        job.reach(&[0, 1], "ready");
+        job[1].stop();
+        job.release(&[0, 1]);
+        job.complete(&[0]);
+        job.resume(&[1]);
+        job.complete(&[1]);
+    });
+}
+
+#[test]
+fn a_minority_is_refused_and_may_try_again() {
+    let program = ranks_with(brief, |parent, mut world| {
+        hold(parent, "running");
+        if world.rank() == 0 {
+            let start = Instant::now();
+            let error = blames(ErrorKind::Unavailable, &[1, 2], world.blocking_recover());
+            assert!(start.elapsed() >= WAIT);
+            assert_mentions(error, &["too few to recover"]);
+            fails_with(ErrorKind::Cancelled, world.barrier().synchronize());
+            hold(parent, "refused");
+        }
+        insist_on(&mut world, &[0, 1]);
+    });
+    direct(&program, 3, &|job| {
+        job.reach(&[0, 1, 2], "running");
+        job.release(&[0]);
+        job.reach(&[0], "refused");
+        job.release(&[0, 1]);
+        job.complete(&[0, 1]);
+    });
+}
+
+/// Each half runs only while the other is stopped, so neither hears from the other in time.
+#[test]
+fn only_the_half_with_the_lowest_rank_continues() {
+    let program = ranks_with(brief, |parent, mut world| {
+        hold(parent, "running");
+        if world.rank() % 2 == 0 {
+            insist_on(&mut world, &[0, 2]);
+            hold(parent, "recovered");
+            return count_heads(&mut world, &[0, 2]).unwrap();
+        }
+        let error = fails_with(ErrorKind::Unavailable, world.blocking_recover());
+        assert!([0, 2].iter().all(|rank| error.ranks().contains(rank)), "{error}");
+        hold(parent, "refused");
+        assert_left_out(&mut world);
+    });
+    direct(&program, 4, &|job| {
+        let (lower, upper) = ([0, 2], [1, 3]);
+        job.reach(&[0, 1, 2, 3], "running");
+        lower.iter().for_each(|&rank| job[rank].stop());
+        job.release(&[0, 1, 2, 3]);
+        job.reach(&upper, "refused");
+        upper.iter().for_each(|&rank| job[rank].stop());
+        job.resume(&lower);
+        job.reach(&lower, "recovered");
+        job.release(&upper);
+        job.resume(&upper);
+        job.complete(&upper);
+        job.release(&lower);
+        job.complete(&lower);
+    });
+}
+
+#[test]
+fn the_last_all_reduce_succeeds_on_only_one_survivor() {
+    let program = ranks(|parent, mut world| {
+        // The step number, and a weight.
+        let mut state = [0u32, 0];
+        let faults = Faults::new(&world);
+        for step in 1..=3 {
+            let mut grad = filled(step, 1);
+            if step == 3 && world.rank() != 1 {
+                parent.hear();
+            }
+            let work = world.all_reduce(&mut grad, ReduceOp::Sum);
+            if step == 3 && world.rank() == 1 {
+                // It has contributed, and gives up without having looked at the others' parts.
+                faults.pause();
+                hold(parent, "contributed");
+                world.abort_handle().abort("the watchdog barked");
+                faults.resume();
+            }
+            if work.synchronize().is_ok() {
+                state = [step, state[1] + grad.blocking_read().unwrap()[0]];
+            }
+        }
+        hold(parent, &format!("{state:?}"));
+
+        let recovery = world.blocking_recover().unwrap();
+        assert_eq!([1, 2].map(|rank| recovery.last_completed(rank)), [Some(2), Some(3)]);
+        assert_eq!(Some(recovery.furthest()), recovery.new_rank(2));
+        world.blocking_broadcast(&mut state, recovery.furthest()).unwrap();
+        assert_eq!(state, [3, 18]);
+    });
+    direct(&program, 3, &|job| {
+        job.reach(&[1], "contributed");
+        job.release(&[0, 2]);
+        job.reach(&[0, 2], "[3, 18]");
+        job[0].kill();
+        job.release(&[1, 2]);
+        job.pass(&[1], "[2, 9]");
+        job.complete(&[1, 2]);
+    });
+}

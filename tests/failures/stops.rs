@@ -1,0 +1,193 @@
+//! `SIGSTOP`, and later `SIGCONT`.
+
+use std::thread;
+use std::time::Duration;
+
+use async_ccl::{ErrorKind, ReduceOp, Transport};
+use futures_lite::future::block_on;
+
+use super::operation::{Operands, Operation};
+use super::rig::*;
+use crate::common::collective::{Collective, Form};
+use crate::common::memory::{Memory, Origin};
+use crate::common::{MOMENT, assert_mentions};
+
+/// Elements that are lent whole with the first frame.
+const ONE_LOAN: usize = 8 << 10;
+
+#[test]
+fn a_rank_that_resumes_in_time_harms_nothing() {
+    let program = ranks(|parent, mut world| {
+        for (turn, operation) in Operation::ALL.into_iter().enumerate() {
+            hold(parent, "ready");
+            let running = operation.begin(&mut world, Origin::ALL[turn / 3 % 3]);
+            parent.say("called");
+            block_on(running).unwrap();
+        }
+        world.blocking_close().unwrap();
+    });
+    direct(&program, 3, &|job| {
+        for turn in 0..Operation::ALL.len() {
+            let (victim, others) = (turn % 3, all_but(turn % 3, 3));
+            job.reach(&[0, 1, 2], "ready");
+            job.release(&[victim]);
+            job.reach(&[victim], "called");
+            job[victim].stop();
+            job.release(&others);
+            job.reach(&others, "called");
+            thread::sleep(MOMENT);
+            job.resume(&[victim]);
+        }
+        job.complete(&[0, 1, 2]);
+    });
+}
+
+#[test]
+fn a_rank_that_stays_stopped_is_named_and_learns_of_it_later() {
+    // Whether the victim had entered, and what is said of it.
+    const CASES: [(bool, &str); 2] =
+        [(false, ") has not entered it and does not answer"), (true, ") does not answer")];
+
+    let program = ranks(|parent, mut world| {
+        let (has_entered, words) = CASES[parent.case()];
+        let (is_victim, mut data) = (world.rank() == 1, filled(1, LARGE));
+        if !(is_victim && has_entered) {
+            hold(parent, "ready");
+        }
+        let mut work = world.all_reduce(&mut data, ReduceOp::Sum);
+        if !is_victim {
+            work = work.deadline(SOON);
+        } else if has_entered {
+            hold(parent, "ready");
+        }
+        let cause = blames(ErrorKind::DeadlineExceeded, &[1], work.synchronize());
+        assert_mentions(&cause, &["passed its 2s deadline: rank 1 (host ", words]);
+        assert_failed(&mut world, &cause);
+    });
+    direct_cases(&program, 3, CASES.len(), &|job, _| {
+        job.reach(&[0, 1, 2], "ready");
+        job[1].stop();
+        job.release(&[0, 1, 2]);
+        job.complete(&[0, 2]);
+        job.resume(&[1]);
+        job.complete(&[1]);
+    });
+}
+
+#[test]
+fn a_stopped_reader_does_not_hold_up_its_lender_nor_trust_what_it_reads_later() {
+    let program = ranks(|parent, mut world| {
+        let is_lent = world.transport_to(1 - world.rank()) == Some(Transport::Shm);
+        let mut data = filled(world.rank() as u32 + 7, ONE_LOAN);
+        if world.rank() == 1 {
+            let work = world.broadcast(&mut data, 0);
+            hold(parent, "ready");
+            match work.synchronize() {
+                Ok(()) if !is_lent => assert_filled(&data, 7),
+                result => _ = blames(ErrorKind::Cancelled, &[0], result),
+            }
+            return;
+        }
+        hold(parent, "ready");
+        let work = world.broadcast(&mut data, 0);
+        if is_lent {
+            assert_pending(&work);
+        }
+        world.abort_handle().abort("the reader is stuck");
+        data.blocking_write().unwrap().fill(POISON);
+        hold(parent, "overwritten");
+    });
+    direct(&program, 2, &|job| {
+        job.reach(&[0, 1], "ready");
+        job[1].stop();
+        job.release(&[0, 1]);
+        job.reach(&[0], "overwritten");
+        job.resume(&[1]);
+        job.complete(&[1]);
+    });
+}
+
+#[test]
+fn a_stopped_lender_can_still_be_read() {
+    let program = ranks(|parent, mut world| {
+        let mut data = filled(world.rank() as u32 + 7, ONE_LOAN);
+        if world.rank() == 1 {
+            parent.hear();
+        }
+        let work = world.broadcast(&mut data, 0);
+        parent.say("called");
+        work.synchronize().unwrap();
+        assert_filled(&data, 7);
+        world.blocking_close().unwrap();
+    });
+    direct(&program, 2, &|job| {
+        job.reach(&[0], "called");
+        job[0].stop();
+        job.release(&[1]);
+        job.reach(&[1], "called");
+        job.complete(&[1]);
+        job.resume(&[0]);
+        job.complete(&[0]);
+    });
+}
+
+/// The victim is stopped wherever it happens to be, which is often in the middle of a copy.
+#[test]
+fn a_rank_that_resumes_in_mid_transfer_gets_no_wrong_data_and_touches_no_freed_memory() {
+    const ROUNDS: usize = 24;
+    const FORMS: [Form; 4] =
+        [Form::AllReduce, Form::Broadcast, Form::AllReduceInto, Form::AllGather];
+
+    let program = ranks(|parent, mut world| {
+        let (rank, memory) = (world.rank(), Memory::new(&world, Origin::Allocated));
+        for round in 0..ROUNDS {
+            let mut group = world.blocking_duplicate().unwrap();
+            let call = Collective::new(FORMS[round % 4], 2, LARGE / 2);
+            let mut all = Vec::from_iter((0..8).map(|i| Operands::new(call, rank, i, &memory)));
+            hold(parent, "ready");
+            let works = Vec::from_iter(all.iter_mut().map(|one| one.issue(&mut group)));
+            hold(parent, "called");
+            if rank == 0 {
+                group.abort_handle().abort("rank 1 is stuck");
+            }
+            let mut held = Vec::new();
+            for (one, work) in all.iter_mut().zip(works) {
+                let result = work.synchronize();
+                one.src.blocking_write().unwrap().fill(POISON);
+                match result.as_ref().map_err(|_| one.dst.blocking_clear_failure()) {
+                    Ok(()) => one.check(&result),
+                    Err(Ok(_)) => one.dst.blocking_write().unwrap().fill(POISON),
+                    // The peer is in the middle of writing to it.
+                    Err(Err(cause)) => {
+                        blames::<()>(ErrorKind::Cancelled, &[0], Err(cause));
+                        held.push(&mut one.dst);
+                    }
+                }
+            }
+            for dst in held.iter_mut().filter(|_| rank == 0) {
+                let overwrite = world.device().stream().unwrap().fill(&mut **dst, POISON);
+                blames(ErrorKind::Cancelled, &[0], overwrite.synchronize());
+            }
+            hold(parent, "checked");
+            for dst in held {
+                reclaim(dst);
+                dst.blocking_write().unwrap().fill(POISON);
+            }
+            all.iter().for_each(|one| assert_filled(&one.dst, POISON));
+        }
+    });
+    direct(&program, 2, &|job| {
+        for round in 0..ROUNDS {
+            job.pass(&[0, 1], "ready");
+            job.reach(&[0, 1], "called");
+            thread::sleep(Duration::from_micros(50) * round as u32);
+            job[1].stop();
+            job.release(&[0, 1]);
+            job.reach(&[0], "checked");
+            job.resume(&[1]);
+            job.reach(&[1], "checked");
+            job.release(&[0, 1]);
+        }
+        job.complete(&[0, 1]);
+    });
+}
