@@ -46,6 +46,7 @@ mod device;
 mod element;
 mod error;
 mod group;
+mod interop;
 mod memory;
 pub mod overlap;
 mod plan;
@@ -65,6 +66,8 @@ pub use crate::device::{
 pub use crate::element::{Element, ElementType, ReduceOp};
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::group::{AbortHandle, Group, GroupBuilder, GroupId, Recovery, Scoped, testing};
+#[cfg(feature = "candle")]
+pub use crate::interop::candle;
 pub use crate::rendezvous::{Store, TcpStore, UniqueId};
 pub use crate::sched::{CancelOnDrop, Contents, Work};
 pub use crate::transport::Transport;

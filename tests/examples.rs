@@ -1,42 +1,18 @@
 //! The examples, as a user runs them, for a few steps.
 
+#[path = "program/examples.rs"]
+mod examples;
 mod program;
 
-use std::collections::HashMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+#[cfg(feature = "cli")]
 use std::process::Command;
-use std::sync::LazyLock;
 
 use rustix::process::Signal;
-use serde_json::Value;
 
+use crate::examples::{PROSE, example};
 use crate::program::{Outcome, Program};
-
-const PROSE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/prose.txt");
-
-/// Cargo tells a test neither where the examples are nor whether they are current, so ask it.
-static EXAMPLES: LazyLock<HashMap<String, PathBuf>> = LazyLock::new(|| {
-    let output = Command::new(env!("CARGO"))
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
-        .args(["build", "--examples", "--message-format=json-render-diagnostics"])
-        .args((!cfg!(debug_assertions)).then_some("--release"))
-        .args((!cfg!(feature = "cli")).then_some("--no-default-features"))
-        .output()
-        .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let executable = |message: Value| {
-        Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
-    };
-    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
-    messages.map(Result::unwrap).filter_map(executable).collect()
-});
-
-fn example(name: &str, flags: &str) -> Command {
-    let mut command = Command::new(&EXAMPLES[name]);
-    command.args(flags.split_whitespace());
-    command
-}
 
 #[cfg(feature = "cli")]
 fn launched(flags: &str, example: &Command) -> Command {

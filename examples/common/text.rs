@@ -47,15 +47,19 @@ impl Text {
         Ok(Self { description: format!("{} bytes of README.md and docs/", bytes.len()), bytes })
     }
 
-    /// Random examples that depend on `seed` alone, and so are the same on every rank.
-    pub fn sample(&self, seed: u64, count: usize) -> Vec<Example> {
+    /// Random passages that depend on `seed` alone, and so are the same on every rank.
+    pub fn passages<const LEN: usize>(&self, seed: u64) -> impl Iterator<Item = [u8; LEN]> {
         let mut random = fastrand::Rng::with_seed(seed);
-        let example = |_| {
+        std::iter::repeat_with(move || {
             let start = random.usize(..self.bytes.len());
-            let byte = |offset| self.bytes[(start + offset) % self.bytes.len()];
-            Example { context: std::array::from_fn(byte), next: byte(CONTEXT) }
-        };
-        (0..count).map(example).collect()
+            std::array::from_fn(|offset| self.bytes[(start + offset) % self.bytes.len()])
+        })
+    }
+
+    /// Examples made of such passages.
+    pub fn sample(&self, seed: u64, count: usize) -> Vec<Example> {
+        let example = |[context @ .., next]: [u8; CONTEXT + 1]| Example { context, next };
+        self.passages(seed).take(count).map(example).collect()
     }
 }
 

@@ -1,0 +1,201 @@
+//! The collectives, on tensors and on maps of variables.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use candle_core::{Shape, Tensor, WithDType};
+use candle_nn::VarMap;
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
+
+use super::convert::{to_buffer, to_tensor, with_element};
+use super::{from_candle, key, sorted};
+use crate::overlap::refuse;
+use crate::runtime::block_on;
+use crate::{AnySliceMut, Buffer, Element, Error, Group, ReduceOp, Result, Work};
+
+/// A collective on a tensor, which has started. Await it for the resulting tensor.
+///
+/// As with a [`Work`], the operation advances unpolled, and carries on if this is dropped.
+#[must_use = "the result is a new tensor, and the argument is left as it was"]
+pub struct TensorWork {
+    work: Option<Work>,
+    result: BoxFuture<'static, Result<Tensor>>,
+}
+
+impl TensorWork {
+    /// The operation, to time or cancel it. `None` if the tensor was refused.
+    pub fn work(&self) -> Option<&Work> {
+        self.work.as_ref()
+    }
+
+    /// Blocks this thread until there is a result: the blocking `.await`.
+    pub fn synchronize(self) -> Result<Tensor> {
+        block_on(self)
+    }
+}
+
+impl Future for TensorWork {
+    type Output = Result<Tensor>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Tensor>> {
+        self.result.poll_unpin(cx)
+    }
+}
+
+impl fmt::Debug for TensorWork {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TensorWork").field("work", &self.work).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Collective {
+    AllReduce(ReduceOp),
+    Broadcast(usize),
+    AllGather,
+    ReduceScatter(ReduceOp),
+    AllToAll,
+}
+
+/// With the feature `candle`. Each call on a tensor copies it, starts at once, and gives a new
+/// tensor that has no gradient. Ranks whose shapes differ get
+/// [`Mismatch`](crate::ErrorKind::Mismatch): the shape is the call's [label](Self::label).
+impl Group {
+    /// The element-wise reduction of all ranks' tensors.
+    pub fn all_reduce_tensor(&mut self, tensor: &Tensor, op: ReduceOp) -> TensorWork {
+        Collective::AllReduce(op).start(self, tensor)
+    }
+
+    /// The tensor of `root`. The other ranks' tensors give only the shape and the element type.
+    pub fn broadcast_tensor(&mut self, tensor: &Tensor, root: usize) -> TensorWork {
+        Collective::Broadcast(root).start(self, tensor)
+    }
+
+    /// All ranks' tensors, joined along the first dimension in rank order. Scalars make a vector.
+    pub fn all_gather_tensor(&mut self, tensor: &Tensor) -> TensorWork {
+        Collective::AllGather.start(self, tensor)
+    }
+
+    /// This rank's share, along the first dimension, of the reduction of all ranks' tensors.
+    pub fn reduce_scatter_tensor(&mut self, tensor: &Tensor, op: ReduceOp) -> TensorWork {
+        Collective::ReduceScatter(op).start(self, tensor)
+    }
+
+    /// This rank's share, along the first dimension, of each rank's tensor, joined in rank order.
+    pub fn all_to_all_tensor(&mut self, tensor: &Tensor) -> TensorWork {
+        Collective::AllToAll.start(self, tensor)
+    }
+
+    /// Sets every variable to its value on `root`.
+    ///
+    /// Names, types and shapes are compared across ranks. If the broadcast fails, no variable is
+    /// changed.
+    ///
+    /// # Cancel safety
+    ///
+    /// It starts when first polled. If the future is dropped after that, the other ranks finish, and
+    /// this rank's variables stay as they were.
+    pub async fn broadcast_varmap(&mut self, vars: &VarMap, root: usize) -> Result<()> {
+        let vars = sorted(vars);
+        let copy = |tensor: &Tensor| -> Result<Box<dyn AnyBuffer>> {
+            with_element!(tensor.dtype(), T => Ok(Box::new(to_buffer::<T>(tensor, self.device())?)))
+        };
+        let copies = vars.iter().map(|(_, var)| copy(var)).collect::<Result<Vec<_>>>();
+        let mut copies = copies.map_err(|reason| refuse(self, reason))?;
+
+        let slices = copies.iter_mut().map(|copy| copy.as_slice_mut());
+        let broadcast = self.sync_vars(vars.iter().map(key).zip(slices), root);
+        broadcast.await?;
+        for ((_, var), copy) in vars.iter().zip(copies) {
+            let value = copy.into_tensor(var.shape().clone(), var.device().clone()).await?;
+            var.set(&value).map_err(from_candle)?;
+        }
+        Ok(())
+    }
+
+    /// The blocking form of [`broadcast_varmap`](Self::broadcast_varmap).
+    pub fn blocking_broadcast_varmap(&mut self, vars: &VarMap, root: usize) -> Result<()> {
+        block_on(self.broadcast_varmap(vars, root))
+    }
+}
+
+impl Collective {
+    fn start(self, world: &mut Group, tensor: &Tensor) -> TensorWork {
+        let started = self.result_shape(tensor.dims(), world.size()).and_then(|shape| {
+            let len = shape.elem_count();
+            let (work, result) =
+                with_element!(tensor.dtype(), T => self.issue::<T>(world, tensor, len))?;
+            let (result, done) = (result.into_tensor(shape, tensor.device().clone()), work.clone());
+            // An empty result, or a root's, bears no failure mark.
+            Ok(TensorWork { work: Some(work), result: done.and_then(|()| result).boxed() })
+        });
+        started.unwrap_or_else(|reason| {
+            let result = std::future::ready(Err(refuse(world, reason))).boxed();
+            TensorWork { work: None, result }
+        })
+    }
+
+    fn result_shape(self, dims: &[usize], size: usize) -> Result<Shape> {
+        let (first, rest) = dims.split_first().map_or((1, dims), |(&first, rest)| (first, rest));
+        let first = match self {
+            Self::AllReduce(_) | Self::Broadcast(_) => return Ok(dims.into()),
+            Self::AllGather => first * size,
+            _ if dims.is_empty() || !first.is_multiple_of(size) => {
+                return Err(Error::invalid(format!(
+                    "a tensor of {dims:?} has no first dimension that divides among {size} ranks"
+                )));
+            }
+            Self::ReduceScatter(_) => first / size,
+            Self::AllToAll => first,
+        };
+        Ok([&[first], rest].concat().into())
+    }
+
+    /// Returns the operation, and the buffer of `len` elements that gets its result.
+    fn issue<T: Element + WithDType>(
+        self,
+        world: &mut Group,
+        tensor: &Tensor,
+        len: usize,
+    ) -> Result<(Work, Box<dyn AnyBuffer>)> {
+        let mut input = to_buffer::<T>(tensor, world.device())?;
+        let is_in_place = matches!(self, Self::AllReduce(_) | Self::Broadcast(_));
+        let mut output = world.device().zeros(if is_in_place { 0 } else { len })?;
+        let mut world = world.label(format!("a tensor of {:?}", tensor.dims()));
+        let work = match self {
+            Self::AllReduce(op) => world.all_reduce(&mut input, op),
+            Self::Broadcast(root) => world.broadcast(&mut input, root),
+            Self::AllGather => world.all_gather(&input, &mut output),
+            Self::ReduceScatter(op) => world.reduce_scatter(&input, &mut output, op),
+            Self::AllToAll => world.all_to_all(&input, &mut output),
+        };
+        Ok((work, Box::new(if is_in_place { input } else { output })))
+    }
+}
+
+/// A buffer of any element type that candle has too.
+trait AnyBuffer: Send {
+    fn as_slice_mut(&mut self) -> AnySliceMut<'_>;
+
+    fn into_tensor(
+        self: Box<Self>,
+        shape: Shape,
+        device: candle_core::Device,
+    ) -> BoxFuture<'static, Result<Tensor>>;
+}
+
+impl<T: Element + WithDType> AnyBuffer for Buffer<T> {
+    fn as_slice_mut(&mut self) -> AnySliceMut<'_> {
+        self.into()
+    }
+
+    fn into_tensor(
+        self: Box<Self>,
+        shape: Shape,
+        device: candle_core::Device,
+    ) -> BoxFuture<'static, Result<Tensor>> {
+        async move { to_tensor(&self, shape, &device).await }.boxed()
+    }
+}

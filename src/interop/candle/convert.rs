@@ -1,0 +1,79 @@
+//! Tensors to buffers and back. No other file knows where a tensor's elements lie.
+
+use candle_core::{DeviceLocation, Shape, Tensor, WithDType};
+
+use super::from_candle;
+use crate::{Buffer, Device, Element, Error, ErrorKind, Result};
+
+/// Copies a tensor's elements, in row-major order, into a new buffer on `device`.
+///
+/// # Errors
+///
+/// [`Unsupported`](ErrorKind::Unsupported) for a tensor that is not on the CPU, and
+/// [`InvalidArgument`](ErrorKind::InvalidArgument) if its elements are not `T`.
+pub fn to_buffer<T: Element + WithDType>(tensor: &Tensor, device: &Device) -> Result<Buffer<T>> {
+    check_location(tensor.device().location())?;
+    let values = tensor.detach().flatten_all().and_then(|flat| flat.to_vec1());
+    let values = values.map_err(from_candle)?;
+    if *device == Device::host() { Ok(Buffer::from(values)) } else { device.upload(&values) }
+}
+
+/// Waits for the work that writes to `buffer`, then copies it into a new tensor on `device`.
+///
+/// # Errors
+///
+/// The buffer's failure; [`Unsupported`](ErrorKind::Unsupported) unless `device` is the CPU; and
+/// [`InvalidArgument`](ErrorKind::InvalidArgument) if `shape` has another number of elements.
+pub async fn to_tensor<T: Element + WithDType>(
+    buffer: &Buffer<T>,
+    shape: impl Into<Shape>,
+    device: &candle_core::Device,
+) -> Result<Tensor> {
+    check_location(device.location())?;
+    let (shape, len) = (shape.into(), buffer.len());
+    if shape.dims().iter().try_fold(1usize, |count, &dim| count.checked_mul(dim)) != Some(len) {
+        return Err(Error::invalid(format!("{len} elements do not make a tensor of {shape:?}")));
+    }
+    Tensor::from_vec(buffer.to_vec().await?, shape, device).map_err(from_candle)
+}
+
+pub(super) fn check_location(location: DeviceLocation) -> Result<()> {
+    if location == DeviceLocation::Cpu {
+        return Ok(());
+    }
+    let message = format!("only candle's CPU tensors are supported, and this is on {location:?}");
+    Err(Error::new(ErrorKind::Unsupported, message))
+}
+
+/// Evaluates `body`, a `Result`, with `T` standing for the element type `dtype`.
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_element!(@match $dtype, $T, $body, U8 = u8, U32 = u32, I32 = i32, I64 = i64,
+            F16 = half::f16, BF16 = half::bf16, F32 = f32, F64 = f64)
+    };
+    (@match $dtype:expr, $T:ident, $body:expr, $($variant:ident = $type:ty),*) => {
+        match $dtype {
+            $(candle_core::DType::$variant => {
+                type $T = $type;
+                $body
+            })*
+            other => Err($crate::Error::new(
+                $crate::ErrorKind::Unsupported,
+                format!("tensors of {} are not supported", other.as_str()),
+            )),
+        }
+    };
+}
+
+pub(super) use with_element;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_devices_are_unsupported() {
+        let error = check_location(DeviceLocation::Cuda { gpu_id: 1 }).unwrap_err();
+        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("Cuda"));
+    }
+}

@@ -1,0 +1,93 @@
+//! Catches each variable's gradient while the backward pass is still running.
+//!
+//! candle has no hooks, and returns all gradients at the end. But it calls a custom operation's
+//! `bwd` as soon as the gradient of that operation's result is complete, so an identity operation
+//! between a variable and the model serves as one.
+
+use std::sync::{Arc, mpsc};
+
+use candle_core::backprop::GradStore;
+use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor, Var, bail};
+use parking_lot::Mutex;
+
+/// A variable's index, and a part of its gradient.
+pub(super) type Arrival = (usize, Tensor);
+
+/// What the hooks of one model share.
+#[derive(Clone, Default)]
+pub(super) struct Hooks(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    step: u64,
+    /// Present during [`Hooks::backward`]. At other times a hook passes its gradient on.
+    arrivals: Option<mpsc::Sender<Arrival>>,
+}
+
+struct Hook {
+    hooks: Hooks,
+    index: usize,
+    /// When the variable was copied.
+    step: u64,
+}
+
+impl Hooks {
+    /// A copy of `var`, whose gradient arrives as that of `index`.
+    pub(super) fn attach(&self, index: usize, var: &Var) -> Result<Tensor> {
+        let step = self.0.lock().step;
+        var.apply_op1(Hook { hooks: self.clone(), index, step })
+    }
+
+    /// Runs a backward pass, and drops `arrivals` at its end. The result holds only the gradients
+    /// that went past no hook.
+    pub(super) fn backward(
+        &self,
+        loss: &Tensor,
+        arrivals: mpsc::Sender<Arrival>,
+    ) -> Result<GradStore> {
+        /// Hangs up even if the pass panics.
+        struct Listening<'a>(&'a Hooks);
+
+        impl Drop for Listening<'_> {
+            fn drop(&mut self) {
+                self.0.0.lock().arrivals = None;
+            }
+        }
+
+        self.0.lock().arrivals = Some(arrivals);
+        let _listening = Listening(self);
+        loss.backward()
+    }
+
+    /// Makes the copies so far unusable, since the variables are about to change.
+    pub(super) fn end_step(&self) {
+        self.0.lock().step += 1;
+    }
+}
+
+impl CustomOp1 for Hook {
+    fn name(&self) -> &'static str {
+        "async-ccl-gradient-hook"
+    }
+
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        if !layout.is_contiguous() || layout.start_offset() != 0 {
+            bail!("a variable must be contiguous");
+        }
+        Ok((storage.clone(), layout.shape().clone()))
+    }
+
+    fn bwd(&self, _var: &Tensor, _copy: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        let state = self.hooks.0.lock();
+        if state.step != self.step {
+            bail!(
+                "the model holds the weights of an earlier step; build it from \
+                 `DataParallel::var_builder` in each step"
+            );
+        }
+        let Some(arrivals) = &state.arrivals else { return Ok(Some(gradient.clone())) };
+        // The receiver leaves early only with an error of its own.
+        let _ = arrivals.send((self.index, gradient.detach()));
+        Ok(None)
+    }
+}

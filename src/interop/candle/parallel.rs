@@ -1,0 +1,293 @@
+//! Data-parallel training: candle's backward pass, feeding gradient buckets.
+
+use std::sync::mpsc;
+use std::{fmt, panic, thread};
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Tensor, Var, WithDType};
+use candle_nn::{VarBuilder, VarMap};
+
+use super::convert::{check_location, to_buffer, to_tensor};
+use super::hook::Hooks;
+use super::{from_candle, key, sorted};
+use crate::overlap::Buckets;
+use crate::runtime::block_on;
+use crate::{Element, Error, ErrorKind, Group, ReduceOp, Result};
+
+/// Averages the gradients of a [`VarMap`] over the ranks, while the backward pass goes on.
+///
+/// ```
+/// use async_ccl::candle::DataParallel;
+/// use candle_core::{DType, Device, Module, Tensor};
+/// use candle_nn::{Optimizer, SGD, VarBuilder, VarMap, linear};
+///
+/// # let mut world = async_ccl::Group::blocking_from_env(&async_ccl::Device::host())?;
+/// # let batches = [Tensor::ones((8, 4), DType::F32, &Device::Cpu)?];
+/// let vars = VarMap::new();
+/// linear(4, 2, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?; // makes the variables
+/// world.blocking_broadcast_varmap(&vars, 0)?;
+/// let mut parallel = DataParallel::<f32>::new(&world, &vars, 25 << 20)?;
+/// let mut optimizer = SGD::new(vars.all_vars(), 0.1)?;
+///
+/// for batch in batches {
+///     let model = linear(4, 2, parallel.var_builder(DType::F32, &Device::Cpu)?)?;
+///     let loss = model.forward(&batch)?.sqr()?.mean_all()?;
+///     optimizer.step(&parallel.backward(&mut world, &loss)?)?;
+/// }
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+///
+/// Gradients travel as `T`, whatever the variables' types. In the first step they are
+/// [bucketed](Buckets) by name, and from then on in the order in which they became ready on rank 0
+/// in that step. The order changes no result.
+///
+/// A variable that gets no gradient on a rank counts as zeros there. One that gets none on any rank
+/// has none in the result, so an optimizer skips it, as it would in one process.
+pub struct DataParallel<T: Element> {
+    /// The floating-point variables, by name.
+    vars: Vec<(String, Var)>,
+    /// All variables.
+    map: VarMap,
+    hooks: Hooks,
+    buckets: Buckets<T>,
+    bucket_bytes: usize,
+    /// The variables' indices, as they lie in the buckets.
+    layout: Vec<usize>,
+    /// For each variable, the sum of the gradients that are in no bucket.
+    held: Vec<Option<Tensor>>,
+    /// The variables whose gradients are in the buckets, earliest first.
+    submitted: Vec<usize>,
+    /// How much of each variable's gradient is in the buckets: one of the constants below.
+    progress: Vec<u8>,
+    is_first_step: bool,
+}
+
+// The ranks agree on the greatest.
+const NO_GRADIENT: u8 = 0;
+const WHOLE: u8 = 1;
+const PART: u8 = 2;
+
+impl<T: Element + WithDType> DataParallel<T> {
+    /// Prepares for the variables that `vars` now holds, with buckets of `bucket_bytes`.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](ErrorKind::Unsupported) if `T` is an integer, or a variable is not on the CPU.
+    pub fn new(world: &Group, vars: &VarMap, bucket_bytes: usize) -> Result<Self> {
+        if !T::TYPE.is_float() {
+            let message = format!("gradients cannot be averaged as {}", T::TYPE);
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let (map, mut vars) = (vars.clone(), sorted(vars));
+        vars.retain(|(_, var)| var.dtype().is_float());
+        vars.iter().try_for_each(|(_, var)| check_location(var.device().location()))?;
+        if vars.is_empty() {
+            return Err(Error::invalid("the VarMap has nothing to train; build the model first"));
+        }
+        let layout = Vec::from_iter(0..vars.len());
+        Ok(Self {
+            buckets: make_buckets(world, &vars, &layout, bucket_bytes)?,
+            held: vec![None; vars.len()],
+            progress: vec![NO_GRADIENT; vars.len()],
+            hooks: Hooks::default(),
+            submitted: Vec::new(),
+            is_first_step: true,
+            vars,
+            map,
+            bucket_bytes,
+            layout,
+        })
+    }
+
+    /// The variables as they are now, each behind a hook that catches its gradient.
+    ///
+    /// **Build the model from this in each step.** The hooks copy the weights, so the backward pass
+    /// of a model from an earlier step is an error. A model built straight from the `VarMap` needs
+    /// neither and gets the same averages, but they start only when the backward pass has ended.
+    ///
+    /// Batch norm's `running_mean` and `running_var` are not copied, because it updates them in
+    /// place. Take any other such variable from the `VarMap`.
+    pub fn var_builder(
+        &self,
+        dtype: DType,
+        device: &candle_core::Device,
+    ) -> Result<VarBuilder<'static>> {
+        self.check_no_newcomer()?;
+        let hooked = |(name, var): (String, Var)| {
+            let is_state = matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"));
+            match self.find(&name) {
+                Some(index) if !is_state => {
+                    Ok((name, self.hooks.attach(index, &var).map_err(from_candle)?))
+                }
+                _ => Ok((name, var.into_inner())),
+            }
+        };
+        let tensors = sorted(&self.map).into_iter().map(hooked).collect::<Result<_>>()?;
+        Ok(VarBuilder::from_tensors(tensors, dtype, device))
+    }
+
+    /// Runs the backward pass of `loss`, and adds its gradients to those of the next
+    /// [`backward`](Self::backward). It communicates nothing.
+    pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
+        self.hold_all(&mut loss.backward().map_err(from_candle)?)
+    }
+
+    /// Runs the backward pass of `loss`, and returns the gradients, averaged over the ranks. Like
+    /// candle's own, it blocks until it has finished.
+    ///
+    /// # Errors
+    ///
+    /// The step's gradients are dropped, and the group has failed: a rank whose backward pass
+    /// fails aborts it, so that the others do not wait. After [`Group::recover`], make a new
+    /// `DataParallel`.
+    pub fn backward(&mut self, world: &mut Group, loss: &Tensor) -> Result<GradStore> {
+        let averaged = self.feed_buckets(world, loss).and_then(|store| self.average(world, store));
+        if let Err(error) = &averaged {
+            world.abort_handle().abort(&error.to_string());
+            self.buckets.reset();
+        }
+        self.hooks.end_step();
+        self.held.fill(None);
+        self.progress.fill(NO_GRADIENT);
+        self.submitted.clear();
+        averaged
+    }
+
+    fn find(&self, name: &str) -> Option<usize> {
+        self.vars.binary_search_by(|(known, _)| known.as_str().cmp(name)).ok()
+    }
+
+    /// A variable that has no bucket would be trained on each rank's own gradient.
+    fn check_no_newcomer(&self) -> Result<()> {
+        let is_new =
+            |(name, var): &(String, Var)| var.dtype().is_float() && self.find(name).is_none();
+        sorted(&self.map).into_iter().find(is_new).map_or(Ok(()), |(name, _)| {
+            Err(Error::invalid(format!(
+                "the variable {name:?} was added after `DataParallel::new`"
+            )))
+        })
+    }
+
+    /// Runs the pass on this thread, while another takes the gradients to their buckets.
+    fn feed_buckets(&mut self, world: &mut Group, loss: &Tensor) -> Result<GradStore> {
+        self.check_no_newcomer()?;
+        let (sender, arrivals) = mpsc::channel();
+        let hooks = self.hooks.clone();
+        let feed = || {
+            arrivals.into_iter().try_for_each(|(index, gradient)| {
+                self.hold(index, gradient)?;
+                self.submit(world, index)
+            })
+        };
+        let mut store = thread::scope(|scope| {
+            let feeder =
+                thread::Builder::new().name("ccl-gradients".into()).spawn_scoped(scope, feed);
+            let feeder =
+                feeder.map_err(|cause| Error::os("start a thread for gradients", cause))?;
+            let store = hooks.backward(loss, sender).map_err(from_candle);
+            feeder.join().unwrap_or_else(|cause| panic::resume_unwind(cause)).and(store)
+        })?;
+        self.hold_all(&mut store)?;
+        (0..self.vars.len()).rev().try_for_each(|index| self.submit(world, index))?;
+        Ok(store)
+    }
+
+    fn hold(&mut self, index: usize, gradient: Tensor) -> Result<()> {
+        self.held[index] = Some(match &self.held[index] {
+            Some(earlier) => earlier.add(&gradient).map_err(from_candle)?,
+            None => gradient,
+        });
+        Ok(())
+    }
+
+    fn hold_all(&mut self, store: &mut GradStore) -> Result<()> {
+        (0..self.vars.len()).try_for_each(|index| match store.remove(&self.vars[index].1) {
+            Some(gradient) => self.hold(index, gradient.detach()),
+            None => Ok(()),
+        })
+    }
+
+    /// Moves what is held for a variable into its bucket, unless that has had its share.
+    fn submit(&mut self, world: &mut Group, index: usize) -> Result<()> {
+        let Some(gradient) = &self.held[index] else { return Ok(()) };
+        if self.progress[index] != NO_GRADIENT {
+            // The loss reaches this variable by several hooks, or also by none.
+            self.progress[index] = PART;
+            return Ok(());
+        }
+        let gradient = gradient.to_dtype(T::DTYPE).map_err(from_candle)?;
+        self.buckets.submit(
+            world,
+            &key(&self.vars[index]),
+            &to_buffer(&gradient, world.device())?,
+        )?;
+        (self.held[index], self.progress[index]) = (None, WHOLE);
+        self.submitted.push(index);
+        Ok(())
+    }
+
+    /// Finishes the buckets, and puts the averages into `store`.
+    fn average(&mut self, world: &mut Group, mut store: GradStore) -> Result<GradStore> {
+        let mut buckets = self.buckets.finish(world);
+        let mut progress = world.device().upload(&self.progress)?;
+        world.all_reduce(&mut progress, ReduceOp::Max);
+        buckets.blocking_wait()?;
+        let progress = progress.blocking_to_vec()?;
+
+        let (all, device) = (self.buckets.gradients(), self.vars[0].1.device());
+        let all = block_on(to_tensor(all, all.len(), device))?;
+        let mut end = 0;
+        for &index in &self.layout {
+            let (var, start) = (&self.vars[index].1, end);
+            end += var.elem_count();
+            if progress[index] == NO_GRADIENT {
+                continue;
+            }
+            let mut mean =
+                all.narrow(0, start, end - start).and_then(|part| part.reshape(var.shape()));
+            if progress[index] == PART {
+                let rest = self.held[index].take().map_or_else(|| var.zeros_like(), Ok);
+                let rest = rest.and_then(|rest| rest.to_dtype(T::DTYPE)).map_err(from_candle)?;
+                let rest = world.all_reduce_tensor(&rest, ReduceOp::Avg).synchronize()?;
+                mean = mean.and_then(|mean| mean + rest);
+            }
+            let mean = mean.and_then(|mean| mean.to_dtype(var.dtype())).map_err(from_candle)?;
+            store.insert(var, mean);
+        }
+        if std::mem::take(&mut self.is_first_step) {
+            self.rearrange(world)?;
+        }
+        Ok(store)
+    }
+
+    /// Lays the buckets out so that they fill one after another in a pass like rank 0's last.
+    fn rearrange(&mut self, world: &mut Group) -> Result<()> {
+        let mut places = vec![u64::MAX; self.vars.len()];
+        self.submitted.iter().zip(0..).for_each(|(&index, place)| places[index] = place);
+        let mut places = world.device().upload(&places)?;
+        world.broadcast(&mut places, 0).synchronize()?;
+        let places = places.blocking_to_vec()?;
+
+        let mut layout = self.layout.clone();
+        layout.sort_by_key(|&index| std::cmp::Reverse(places[index]));
+        self.buckets = make_buckets(world, &self.vars, &layout, self.bucket_bytes)?;
+        self.layout = layout;
+        Ok(())
+    }
+}
+
+fn make_buckets<T: Element>(
+    world: &Group,
+    vars: &[(String, Var)],
+    layout: &[usize],
+    bucket_bytes: usize,
+) -> Result<Buckets<T>> {
+    let parameters = layout.iter().map(|&index| (key(&vars[index]), vars[index].1.elem_count()));
+    Buckets::new(world.device(), parameters, bucket_bytes)
+}
+
+impl<T: Element> fmt::Debug for DataParallel<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DataParallel").field("buckets", &self.buckets).finish_non_exhaustive()
+    }
+}

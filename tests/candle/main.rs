@@ -1,0 +1,61 @@
+//! The `candle` feature: `cargo test --features candle --test candle`.
+
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../program/examples.rs"]
+mod examples;
+mod parallel;
+#[path = "../program/mod.rs"]
+#[allow(dead_code, reason = "these tests only run a program to its end")]
+mod program;
+mod tensors;
+
+use async_ccl::Group;
+use candle_core::{DType, Device, Result, Tensor};
+
+use crate::common::ranks::{self, Layout, Mode, Wire};
+use crate::examples::{PROSE, example};
+use crate::program::Program;
+
+const CPU: &Device = &Device::Cpu;
+
+/// Runs `program` on two ranks, each on a thread of its own.
+fn run(program: fn(&mut Group) -> Result<()>) {
+    let groups = futures::executor::block_on(
+        Layout::host(2, Wire::Shm, Mode::Threads).local(ranks::builder()),
+    );
+    common::in_parallel(
+        groups.into_iter().map(|mut world| {
+            (format!("rank {}", world.rank()), move || program(&mut world).unwrap())
+        }),
+    );
+}
+
+fn values(tensor: &Tensor) -> Vec<f64> {
+    tensor.to_dtype(DType::F64).unwrap().flatten_all().unwrap().to_vec1().unwrap()
+}
+
+#[track_caller]
+fn assert_same(actual: &Tensor, expected: &Tensor) {
+    assert_eq!((actual.dims(), actual.dtype()), (expected.dims(), expected.dtype()));
+    assert_eq!(values(actual), values(expected));
+}
+
+#[test]
+fn the_transformers_loss_on_several_ranks_follows_one_process() {
+    let losses = |ranks: usize| {
+        let flags = format!("--ranks {ranks} --steps 6 --data");
+        let outcome = Program::run(example("transformer", &flags).arg(PROSE));
+        assert!(outcome.text().ends_with("all ranks hold the same weights\n"));
+        let losses = outcome.text().lines().filter_map(|line| line.split_once("   loss "));
+        Vec::from_iter(losses.map(|(_, rest)| rest.split(' ').next().unwrap().parse().unwrap()))
+    };
+    let alone: Vec<f32> = losses(1);
+    assert!(alone.len() == 6 && alone[5] < alone[0] - 0.5, "{alone:?}");
+    // Three ranks have uneven shares.
+    for together in [losses(2), losses(3)] {
+        assert_eq!(together.len(), alone.len());
+        let is_close = alone.iter().zip(&together).all(|(a, b)| (a - b).abs() < 1e-3);
+        assert!(is_close, "{together:?} does not follow {alone:?}");
+    }
+}

@@ -1,0 +1,189 @@
+use std::sync::LazyLock;
+
+use async_ccl::ErrorKind;
+use async_ccl::candle::DataParallel;
+use candle_core::backprop::GradStore;
+use candle_core::{CpuStorage, CustomOp1, DType, Layout, ModuleT, Result, Shape, Tensor, Var};
+use candle_nn::{VarBuilder, VarMap, batch_norm};
+
+use crate::common::{Gate, assert_mentions, fails_with};
+use crate::{CPU, assert_same, run, values};
+
+/// Their order by name is neither that of the forward pass nor its reverse.
+const LAYERS: [&str; 3] = ["middle", "zero", "alpha"];
+
+fn variables() -> Result<VarMap> {
+    let vars = VarMap::new();
+    for (name, first) in LAYERS.into_iter().chain(["rare", "unused"]).zip(0..) {
+        let weights = Tensor::arange(first - 3, first + 1i64, CPU)?.to_dtype(DType::F64)?;
+        vars.data()
+            .lock()
+            .unwrap()
+            .insert(name.into(), Var::from_tensor(&weights.reshape((2, 2))?)?);
+    }
+    Ok(vars)
+}
+
+fn plain(vars: &VarMap) -> VarBuilder<'static> {
+    VarBuilder::from_varmap(vars, DType::F64, CPU)
+}
+
+/// Small whole numbers throughout, so that sums are exact. Only `seed` 1 uses `rare`.
+fn loss(model: &VarBuilder, seed: usize) -> Result<Tensor> {
+    let mut x = Tensor::new(&[[seed as f64 + 1.0, -2.0]], CPU)?;
+    for name in LAYERS.into_iter().chain((seed == 1).then_some("rare")) {
+        x = x.matmul(&model.get((2, 2), name)?)?;
+    }
+    x.sqr()?.sum_all()
+}
+
+/// Checks against one process whose loss is the mean over two ranks of the sum of `losses`.
+fn assert_matches(vars: &VarMap, averaged: &GradStore, losses: &[Tensor]) -> Result<()> {
+    let expected = (Tensor::stack(losses, 0)?.sum_all()? / 2.0)?.backward()?;
+    assert!(vars.all_vars().iter().filter(|var| expected.get(var).is_some()).count() >= 3);
+    for var in vars.all_vars() {
+        match (averaged.get(&var), expected.get(&var)) {
+            (Some(averaged), Some(expected)) => assert_same(averaged, expected),
+            (averaged, expected) => assert_eq!(averaged.is_none(), expected.is_none()),
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn averages_match_one_process_with_hooks_or_without_and_with_unused_variables() {
+    run(|world| {
+        let vars = variables()?;
+        let mut parallel = DataParallel::<f64>::new(world, &vars, 64)?;
+        for (is_hooked, first) in [(true, 0), (true, 2), (false, 0), (true, 1)] {
+            let model =
+                if is_hooked { parallel.var_builder(DType::F64, CPU)? } else { plain(&vars) };
+            let own = loss(&model, first + world.rank())?;
+            let losses = [loss(&plain(&vars), first)?, loss(&plain(&vars), first + 1)?];
+            assert_matches(&vars, &parallel.backward(world, &own)?, &losses)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn accumulated_passes_communicate_nothing_and_count() {
+    run(|world| {
+        let (vars, rank) = (variables()?, world.rank());
+        let mut parallel = DataParallel::<f64>::new(world, &vars, 0)?;
+        let model = parallel.var_builder(DType::F64, CPU)?;
+        parallel.accumulate(&loss(&model, rank)?)?;
+        parallel.accumulate(&loss(&model, 2 + rank)?)?;
+        assert!(world.recent_operations().is_empty());
+
+        let averaged = parallel.backward(world, &loss(&model, 4 + rank)?)?;
+        let losses = (0..6).map(|seed| loss(&plain(&vars), seed)).collect::<Result<Vec<_>>>()?;
+        assert_matches(&vars, &averaged, &losses)
+    });
+}
+
+#[test]
+fn a_variable_that_one_rank_reaches_in_several_ways_loses_no_part() {
+    run(|world| {
+        let vars = variables()?;
+        let mut parallel = DataParallel::<f64>::new(world, &vars, 0)?;
+        let hooked = |seed| loss(&parallel.var_builder(DType::F64, CPU)?, seed);
+        let own = match world.rank() {
+            0 => (hooked(0)? + hooked(1)? + loss(&plain(&vars), 2)?)?,
+            _ => hooked(3)?,
+        };
+        let losses = (0..4).map(|seed| loss(&plain(&vars), seed)).collect::<Result<Vec<_>>>()?;
+        assert_matches(&vars, &parallel.backward(world, &own)?, &losses)
+    });
+}
+
+/// An identity that holds up the backward pass.
+struct Halt(Gate);
+
+impl CustomOp1 for Halt {
+    fn name(&self) -> &'static str {
+        "halt"
+    }
+
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        Ok((storage.clone(), layout.shape().clone()))
+    }
+
+    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        self.0.pass();
+        Ok(Some(gradient.clone()))
+    }
+}
+
+#[test]
+fn a_bucket_starts_before_the_backward_pass_has_ended() {
+    static MISMATCH_SEEN: LazyLock<Gate> = LazyLock::new(Gate::default);
+    run(|world| {
+        let vars = variables()?;
+        let mut parallel = DataParallel::<f64>::new(world, &vars, 0)?;
+        let first = loss(&parallel.var_builder(DType::F64, CPU)?, 0)?;
+        parallel.backward(world, &first)?;
+
+        // Rank 0's pass halts after its last layer, until rank 1 has met that layer's bucket.
+        if world.rank() == 1 {
+            let met = world.barrier().synchronize();
+            MISMATCH_SEEN.open();
+            assert_mentions(fails_with(ErrorKind::Mismatch, met), &["gradients up to alpha"]);
+            return Ok(());
+        }
+        let model = parallel.var_builder(DType::F64, CPU)?;
+        let lower = model.get((2, 2), "middle")?.matmul(&model.get((2, 2), "zero")?)?;
+        let halted = lower.apply_op1(Halt(MISMATCH_SEEN.clone()))?;
+        let own = halted.matmul(&model.get((2, 2), "alpha")?)?.sum_all()?;
+        fails_with(ErrorKind::Mismatch, parallel.backward(world, &own));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_model_from_an_earlier_step_fails_every_rank() {
+    run(|world| {
+        let vars = variables()?;
+        let mut parallel = DataParallel::<f32>::new(world, &vars, 0)?;
+        let mut model = parallel.var_builder(DType::F64, CPU)?;
+        parallel.backward(world, &loss(&model, 0)?)?;
+        // Without this, the abort could overtake the end of rank 1's first step.
+        let met = world.barrier().synchronize();
+        if world.rank() == 1 {
+            model = parallel.var_builder(DType::F64, CPU)?;
+        }
+        let error = met.and_then(|()| parallel.backward(world, &loss(&model, 0).unwrap()));
+        assert_mentions(error.unwrap_err(), &["the weights of an earlier step"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn batch_norm_keeps_its_running_statistics() {
+    run(|world| {
+        let vars = VarMap::new();
+        let lasting = batch_norm(1, 1e-5, plain(&vars).pp("norm"))?;
+        let parallel = DataParallel::<f64>::new(world, &vars, 0)?;
+        let norm = batch_norm(1, 1e-5, parallel.var_builder(DType::F64, CPU)?.pp("norm"))?;
+        norm.forward_t(&Tensor::new(&[[5.0], [15.0]], CPU)?, true)?;
+        assert_eq!(values(lasting.running_mean()), [1.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn mistakes_are_explained() {
+    run(|world| {
+        let (vars, invalid) = (variables()?, ErrorKind::InvalidArgument);
+        fails_with(ErrorKind::Unsupported, DataParallel::<u8>::new(world, &vars, 0));
+        let empty = fails_with(invalid, DataParallel::<f32>::new(world, &VarMap::new(), 0));
+        assert_mentions(empty, &["build the model first"]);
+
+        let mut parallel = DataParallel::<f32>::new(world, &vars, 0)?;
+        plain(&vars).get(1, "late")?;
+        assert_mentions(fails_with(invalid, parallel.var_builder(DType::F64, CPU)), &["late"]);
+        let unhooked = parallel.backward(world, &loss(&plain(&vars), 0)?);
+        assert_mentions(unhooked.unwrap_err(), &["late"]);
+        Ok(())
+    });
+}
