@@ -21,11 +21,6 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 
 const LAYERS: usize = 32;
-/// 2 MiB of `f32`.
-const LAYER_LEN: usize = 1 << 19;
-const BUCKET_MIB: [usize; 4] = [2, 4, 16, 64];
-/// Compute time over communication time.
-const RATIOS: [f64; 3] = [0.5, 1.0, 2.0];
 
 /// Compares serial with overlapped steps, over bucket sizes and amounts of compute.
 #[derive(Parser)]
@@ -36,9 +31,25 @@ struct Args {
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(2..=64))]
     ranks: usize,
 
+    /// The size of each layer's gradient
+    #[arg(long, value_name = "MIB", default_value_t = 2)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=64))]
+    layer_mib: usize,
+
+    /// Bucket sizes, in layers
+    #[arg(long, value_name = "LAYERS", value_delimiter = ',', default_value = "1,2,8,32")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=LAYERS as u64))]
+    bucket: Vec<usize>,
+
+    /// Compute time over communication time
+    #[arg(long, value_delimiter = ',', default_value = "0.5,1,2", value_parser = parse_ratio)]
+    ratio: Vec<f64>,
+
+    /// shm or tcp
     #[arg(long, value_delimiter = ',', default_value = "shm,tcp")]
     transport: Vec<Transport>,
 
+    /// What a layer's backward pass does
     #[arg(long, value_delimiter = ',', default_value = "sleep,cpu")]
     compute: Vec<Compute>,
 
@@ -49,6 +60,13 @@ struct Args {
     /// Set by `cargo bench`, and not by `cargo test`
     #[arg(long, hide = true)]
     bench: bool,
+}
+
+fn parse_ratio(text: &str) -> Result<f64, &'static str> {
+    match text.trim().parse() {
+        Ok(ratio @ 0.1..=10.0) => Ok(ratio),
+        _ => Err("expected a number from 0.1 to 10"),
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -103,38 +121,40 @@ fn main() -> Result<()> {
     for &transport in &args.transport {
         let mut world = Group::builder().transport(transport).blocking_join(&Device::host())?;
         for &compute in &args.compute {
-            table(&mut world, transport, compute, args.rounds)?;
+            table(&mut world, transport, compute, &args)?;
         }
         world.blocking_close()?;
     }
     Ok(())
 }
 
-fn table(world: &mut Group, transport: Transport, compute: Compute, rounds: u16) -> Result<()> {
-    let (size, speaks) = (world.size(), world.rank() == 0);
+fn table(world: &mut Group, transport: Transport, compute: Compute, args: &Args) -> Result<()> {
+    let (size, speaks, layer_mib) = (world.size(), world.rank() == 0, args.layer_mib);
     if speaks {
         let what = match compute {
             Compute::Sleep => "sleeps, standing for an accelerator",
             Compute::Cpu => "uses the CPU",
         };
-        println!("\n{size} ranks over {transport}, {LAYERS} layers of 2 MiB; the compute {what}");
         println!(
-            "bucket  ratio  compute ms  comm ms  serial ms  overlapped ms  speed-up  / longer"
+            "\n{size} ranks over {transport}, {LAYERS} layers of {layer_mib} MiB; compute {what}"
+        );
+        println!(
+            " bucket  ratio  compute ms  comm ms  serial ms  overlapped ms  speed-up  / longer"
         );
     }
-    for mib in BUCKET_MIB {
-        let mut model = Model::new(world, mib << 20, compute)?;
-        for ratio in RATIOS {
+    for mib in args.bucket.iter().map(|layers| layers * layer_mib) {
+        let mut model = Model::new(world, layer_mib << 20, mib << 20, compute)?;
+        for ratio in &args.ratio {
             for _ in 0..3 {
                 let [compute, comm] = model.medians([Step::Compute, Step::Communicate], 3)?;
                 model.amount *= ratio * comm / compute;
             }
             let steps = [Step::Compute, Step::Communicate, Step::Serial, Step::Overlapped];
-            let [compute, comm, serial, both] = model.medians(steps, rounds)?;
+            let [compute, comm, serial, both] = model.medians(steps, args.rounds)?;
             if speaks {
                 let (speed_up, excess) = (serial / both, both / compute.max(comm));
                 println!(
-                    "{mib:2} MiB{ratio:7.1}{compute:12.1}{comm:9.1}{serial:11.1}{both:15.1}\
+                    "{mib:3} MiB{ratio:7.1}{compute:12.1}{comm:9.1}{serial:11.1}{both:15.1}\
                      {speed_up:10.2}{excess:10.2}"
                 );
             }
@@ -144,9 +164,14 @@ fn table(world: &mut Group, transport: Transport, compute: Compute, rounds: u16)
 }
 
 impl<'a> Model<'a> {
-    fn new(world: &'a mut Group, bucket_bytes: usize, compute: Compute) -> Result<Self> {
+    fn new(
+        world: &'a mut Group,
+        layer_bytes: usize,
+        bucket_bytes: usize,
+        compute: Compute,
+    ) -> Result<Self> {
         let names = Vec::from_iter((0..LAYERS).map(|layer| format!("layer {layer}")));
-        let layers = names.iter().map(|name| (name, LAYER_LEN));
+        let layers = names.iter().map(|name| (name, layer_bytes / size_of::<f32>()));
         let mut buckets = Buckets::new(world.device(), layers, bucket_bytes)?;
         let stream = world.device().stream()?;
         for name in &names {
@@ -202,8 +227,9 @@ impl<'a> Model<'a> {
 
         if matches!(step, Step::Serial | Step::Overlapped) {
             let mean = (self.steps as usize + world.size() - 1) as f32;
-            let mut layers = buckets.gradients().blocking_read()?.chunks(LAYER_LEN);
-            let is_right = |layer: &[f32]| layer[0] == mean && layer[LAYER_LEN - 1] == 1.0;
+            let gradients = buckets.gradients().blocking_read()?;
+            let mut layers = gradients.chunks(gradients.len() / LAYERS);
+            let is_right = |layer: &[f32]| layer[0] == mean && layer.last() == Some(&1.0);
             ensure!(layers.all(is_right), "a gradient is not the mean of the ranks' gradients");
         }
         world.blocking_all_reduce(&mut millis, ReduceOp::Max)?;
