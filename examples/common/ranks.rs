@@ -52,9 +52,12 @@ pub fn start(size: usize, acceptable: impl Fn(ExitStatus) -> bool) -> Result<()>
     })
 }
 
-/// Makes a rank that was started by [`start`] exit when its parent does.
-pub fn end_with_parent() {
+/// Gives a rank that was started by [`start`] its share of the cores, and makes it exit when its
+/// parent does. Call it before any thread has started.
+pub fn settle() {
     if env::var_os(TETHERED).is_some() {
+        #[cfg(target_os = "linux")]
+        take_share_of_cores();
         thread::spawn(|| {
             let _ = io::copy(&mut io::stdin(), &mut io::sink());
             process::exit(1)
@@ -62,9 +65,24 @@ pub fn end_with_parent() {
     }
 }
 
+/// Otherwise one rank's all-reduce can wait for a core behind another rank's arithmetic.
+#[cfg(target_os = "linux")]
+fn take_share_of_cores() -> Option<()> {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    let number = |name| env::var(name).ok()?.parse::<usize>().ok();
+    let (rank, size, allowed) =
+        (number("RANK")?, number("WORLD_SIZE")?, sched_getaffinity(None).ok()?);
+    let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
+    let share = cores.len().checked_div(size).filter(|&share| share > 0)?;
+    let mut own = CpuSet::new();
+    cores.chunks(share).nth(rank)?.iter().for_each(|&core| own.set(core));
+    sched_setaffinity(None, &own).ok()
+}
+
 /// Joins the other ranks, who must number `expected` in all if that is given.
 pub async fn join(expected: Option<usize>) -> Result<Group> {
-    end_with_parent();
+    settle();
     let world = Group::from_env(&Device::host()).await?;
     let size = world.size();
     ensure!(expected.is_none_or(|ranks| ranks == size), "--ranks differs from WORLD_SIZE ({size})");

@@ -16,7 +16,8 @@ const BATCH_SECONDS: f64 = 0.005;
 const FIGURE_SECONDS: f64 = 0.15;
 const MIN_BATCHES: usize = 5;
 const MAX_BATCHES: usize = 31;
-const OVERLAP_ROUNDS: usize = 15;
+const OVERLAP_WARM_UP: usize = 4;
+const OVERLAP_ROUNDS: usize = 31;
 
 pub struct Stopwatch {
     seconds: Buffer<f64>,
@@ -83,45 +84,37 @@ impl Stopwatch {
     }
 
     /// Times an all-reduce beside computing that lasts about as long.
+    ///
+    /// The three measurements take turns, so that a drift in the machine's speed hits them alike,
+    /// and the amount of computing follows that drift.
     pub async fn overlap<T: Sample>(
         &mut self,
         world: &mut Group,
         case: &mut Case<T>,
         compute: Compute,
     ) -> Result<Overlap> {
-        let mut amount = 2e6;
-        for _ in 0..2 {
-            let trial = self.rounds(world, case, 3, || compute.run(amount as u64)).await?;
-            amount *= trial.communicate / trial.compute;
-        }
-        self.rounds(world, case, OVERLAP_ROUNDS, || compute.run(amount as u64)).await
-    }
-
-    /// The three measurements take turns, so that a drift in the machine's speed hits them alike.
-    async fn rounds<T: Sample>(
-        &mut self,
-        world: &mut Group,
-        case: &mut Case<T>,
-        rounds: usize,
-        compute: impl Fn(),
-    ) -> Result<Overlap> {
         const TURNS: [(bool, bool); 3] = [(true, false), (false, true), (true, true)];
         let mut times = TURNS.map(|_| Vec::new());
-        for _ in 0..rounds {
+        let mut amount = 2e6;
+        for round in 0..OVERLAP_WARM_UP + OVERLAP_ROUNDS {
             for ((communicates, computes), times) in TURNS.into_iter().zip(&mut times) {
                 world.barrier().await?;
                 let start = Instant::now();
                 let work = communicates.then(|| case.start_all_reduce(world));
                 if computes {
-                    compute();
+                    compute.run(amount as u64);
                 }
                 if let Some(work) = work {
                     work.await?;
                 }
                 times.push(self.slowest(world, start.elapsed()).await?);
             }
+            // Half of the correction, once it is near, so that one slow round does not upset it.
+            let gain = if round < OVERLAP_WARM_UP { 1.0 } else { 0.5 };
+            amount *= (times[0][round] / times[1][round]).powf(gain);
         }
-        let [communicate, compute, both] = times.map(median);
+        let [communicate, compute, both] =
+            times.map(|mut times| median(times.split_off(OVERLAP_WARM_UP)));
         Ok(Overlap { communicate, compute, both })
     }
 
