@@ -1,16 +1,18 @@
 //! `SIGSTOP`, and later `SIGCONT`.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use async_ccl::{ErrorKind, ReduceOp, Transport};
+use async_ccl::{Contents, ErrorKind, Group, ReduceOp, Transport};
 use futures_lite::future::block_on;
 
 use super::operation::{Operands, Operation};
 use super::rig::*;
 use crate::common::collective::{Collective, Form};
 use crate::common::memory::{Memory, Origin};
-use crate::common::{MOMENT, assert_mentions};
+use crate::common::process::Parent;
+use crate::common::ranks::Wire;
+use crate::common::{MOMENT, PATIENCE, assert_mentions};
 
 /// Elements that are lent whole with the first frame.
 const ONE_LOAN: usize = 8 << 10;
@@ -131,63 +133,74 @@ fn a_stopped_lender_can_still_be_read() {
     });
 }
 
-/// The victim is stopped wherever it happens to be, which is often in the middle of a copy.
+/// One round of the next test. Rank 0 gives up while rank 1 is stopped, and reuses what it can.
+fn give_up_in_mid_transfer(parent: &Parent, mut group: Group, form: Form) {
+    let (rank, memory) = (group.rank(), Memory::new(&group, Origin::Allocated));
+    let call = Collective::new(form, 2, LARGE);
+    let mut all = Vec::from_iter((0..6).map(|seed| Operands::new(call, rank, seed, &memory)));
+    hold(parent, "ready");
+    let works = Vec::from_iter(all.iter_mut().map(|one| one.issue(&mut group)));
+    hold(parent, "called");
+    if rank == 0 {
+        group.abort_handle().abort("rank 1 is stuck");
+    }
+
+    let (stream, mut held) = (group.device().stream().unwrap(), Vec::new());
+    for (one, work) in all.iter_mut().zip(works) {
+        let result = work.synchronize();
+        stream.fill(&mut one.src, POISON);
+        if result.is_ok() {
+            one.check(&result);
+        } else if let Err(cause) = stream.fill(&mut one.dst, POISON).synchronize() {
+            // The peer is in the middle of writing to it.
+            blames::<()>(ErrorKind::Cancelled, &[0], Err(cause));
+            assert!(rank == 1 || one.dst.blocking_clear_failure().is_err());
+            held.push(&mut one.dst);
+        }
+    }
+    hold(parent, if held.is_empty() { "free" } else { "held" });
+    for dst in held {
+        assert_eq!(reclaim(dst), Contents::Undefined);
+        stream.fill(dst, POISON);
+    }
+    all.iter().for_each(|one| assert_filled(&one.dst, POISON));
+}
+
+/// The victim is stopped wherever it happens to be. On shared memory, this goes on until that has
+/// been in the middle of a write twice: it resumes the first time, and is killed the second.
 #[test]
-fn a_rank_that_resumes_in_mid_transfer_gets_no_wrong_data_and_touches_no_freed_memory() {
-    const ROUNDS: usize = 24;
+fn a_rank_that_is_stopped_in_mid_transfer_gets_no_wrong_data_and_touches_no_reused_memory() {
+    const ROUNDS: usize = 12;
     const FORMS: [Form; 4] =
-        [Form::AllReduce, Form::Broadcast, Form::AllReduceInto, Form::AllGather];
+        [Form::AllReduce, Form::AllReduceInto, Form::Broadcast, Form::AllGather];
 
     let program = ranks(|parent, mut world| {
-        let (rank, memory) = (world.rank(), Memory::new(&world, Origin::Allocated));
-        for round in 0..ROUNDS {
-            let mut group = world.blocking_duplicate().unwrap();
-            let call = Collective::new(FORMS[round % 4], 2, LARGE / 2);
-            let mut all = Vec::from_iter((0..8).map(|i| Operands::new(call, rank, i, &memory)));
-            hold(parent, "ready");
-            let works = Vec::from_iter(all.iter_mut().map(|one| one.issue(&mut group)));
-            hold(parent, "called");
-            if rank == 0 {
-                group.abort_handle().abort("rank 1 is stuck");
-            }
-            let mut held = Vec::new();
-            for (one, work) in all.iter_mut().zip(works) {
-                let result = work.synchronize();
-                one.src.blocking_write().unwrap().fill(POISON);
-                match result.as_ref().map_err(|_| one.dst.blocking_clear_failure()) {
-                    Ok(()) => one.check(&result),
-                    Err(Ok(_)) => one.dst.blocking_write().unwrap().fill(POISON),
-                    // The peer is in the middle of writing to it.
-                    Err(Err(cause)) => {
-                        blames::<()>(ErrorKind::Cancelled, &[0], Err(cause));
-                        held.push(&mut one.dst);
-                    }
-                }
-            }
-            for dst in held.iter_mut().filter(|_| rank == 0) {
-                let overwrite = world.device().stream().unwrap().fill(&mut **dst, POISON);
-                blames(ErrorKind::Cancelled, &[0], overwrite.synchronize());
-            }
-            hold(parent, "checked");
-            for dst in held {
-                reclaim(dst);
-                dst.blocking_write().unwrap().fill(POISON);
-            }
-            all.iter().for_each(|one| assert_filled(&one.dst, POISON));
+        while let Ok(form) = parent.hear().parse::<usize>() {
+            give_up_in_mid_transfer(parent, world.blocking_duplicate().unwrap(), FORMS[form]);
         }
     });
-    direct(&program, 2, &|job| {
-        for round in 0..ROUNDS {
+    for wire in Wire::UNMIXED {
+        let (mut job, began, mut has_held) = (start(&program, 2, wire), Instant::now(), false);
+        for round in 0.. {
+            assert!(began.elapsed() < PATIENCE, "it was never stopped while writing");
+            job.ranks.iter().for_each(|rank| rank.tell(round % if round < ROUNDS { 4 } else { 2 }));
             job.pass(&[0, 1], "ready");
             job.reach(&[0, 1], "called");
-            thread::sleep(Duration::from_micros(50) * round as u32);
+            thread::sleep(Duration::from_micros(100) * (round % 11) as u32);
             job[1].stop();
             job.release(&[0, 1]);
-            job.reach(&[0], "checked");
+            let is_held = job[0].hear() == "held";
+            if round >= ROUNDS && (wire == Wire::Tcp || (has_held && is_held)) {
+                break;
+            }
+            has_held |= is_held;
             job.resume(&[1]);
-            job.reach(&[1], "checked");
+            job[1].hear();
             job.release(&[0, 1]);
         }
-        job.complete(&[0, 1]);
-    });
+        job[1].kill();
+        job.release(&[0]);
+        job[0].tell("enough");
+        job.complete(&[0]);
+    }
 }
