@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use async_ccl::testing::Faults;
-use async_ccl::{ErrorKind, ReduceOp};
+use async_ccl::{Contents, ErrorKind, ReduceOp};
 use futures::FutureExt;
 
 use super::rig::*;
+use crate::common::ranks::Job;
 use crate::common::{MOMENT, assert_mentions, fails_with};
 
 #[test]
@@ -58,7 +59,7 @@ fn a_rank_that_never_calls_is_named_on_every_rank() {
     });
     std::thread::scope(|scope| {
         for culprit in [0, 3] {
-            let script = move |job: &mut crate::common::ranks::Job| {
+            let script = move |job: &mut Job| {
                 job.ranks.iter().for_each(|rank| rank.tell(job[culprit].id()));
                 job.pass(&[0, 1, 2, 3], "ready");
                 job.complete(&all_but(culprit, 4));
@@ -137,7 +138,7 @@ fn a_rank_that_is_held_up_by_the_culprit_is_not_named() {
         let next = ahead.barrier().deadline(SOON);
         blames(ErrorKind::DeadlineExceeded, &[2], next.synchronize());
         blames(ErrorKind::DeadlineExceeded, &[2], stuck.synchronize());
-        assert_eq!(all.blocking_clear_failure().unwrap(), async_ccl::Contents::Undefined);
+        assert_eq!(all.blocking_clear_failure().unwrap(), Contents::Undefined);
     });
 }
 
@@ -150,9 +151,9 @@ fn an_unmatched_send_or_receive_names_its_peer() {
         assert_mentions(error, &["send #1 (300000 x u32, to rank 1, tag 4) passed its 20ms"]);
         fails_with(ErrorKind::DeadlineExceeded, ranks[1].recv(&mut data, 0, 5).synchronize());
     });
-    in_process(|mut ranks: [_; 2]| {
+    in_process(|[mut alone]| {
         let mut data = filled(1, SMALL);
-        let recv = ranks[0].recv(&mut data, 0, 0).deadline(MOMENT);
+        let recv = alone.recv(&mut data, 0, 0).deadline(MOMENT);
         blames(ErrorKind::DeadlineExceeded, &[0], recv.synchronize());
         assert_untouched(&mut data, ErrorKind::DeadlineExceeded, 1);
     });

@@ -2,10 +2,13 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Instant;
 
 use async_ccl::{Device, Group, ReduceOp, UniqueId};
+use futures::FutureExt;
 
 use super::rig::*;
+use crate::common::PATIENCE;
 use crate::common::memory::{Memory, Origin};
 use crate::common::process::variable;
 use crate::common::ranks::builder;
@@ -49,8 +52,13 @@ fn assert_levels_off(cycles: usize, mut cycle: impl FnMut(usize)) {
     (0..WARM_UP).for_each(&mut cycle);
     let level = Usage::now();
     (WARM_UP..cycles).for_each(cycle);
-    let end = Usage::now();
-    assert!(end.is_level_with(&level), "{level:?} grew to {end:?}");
+    // Threads end, and sockets close, in their own time.
+    let start = Instant::now();
+    eventually(|| {
+        let now = Usage::now();
+        assert!(start.elapsed() < PATIENCE / 8, "{level:?} grew to {now:?}");
+        now.is_level_with(&level).then_some(())
+    });
 }
 
 /// Joins a new group of the ranks of `world`, through a meeting of its own.
@@ -122,7 +130,7 @@ fn a_killed_job_leaves_no_files() {
         world.all_reduce(&mut filled(1, LARGE), ReduceOp::Sum).synchronize().unwrap();
         // A recovery that waits for its peer is listening.
         if world.rank() == 0 {
-            futures::FutureExt::now_or_never(twin.recover());
+            assert!(twin.recover().now_or_never().is_none());
         }
         hold(parent, "running");
     });

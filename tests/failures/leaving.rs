@@ -3,7 +3,7 @@
 use std::panic::{self, AssertUnwindSafe};
 use std::{mem, thread};
 
-use async_ccl::{ErrorKind, Group, ReduceOp};
+use async_ccl::{Buffer, ErrorKind, Group, ReduceOp};
 use futures::FutureExt;
 
 use super::rig::*;
@@ -178,10 +178,8 @@ fn closing_and_dropping_end_though_a_peer_is_stopped() {
         if parent.case() == 0 {
             return world.blocking_close().unwrap();
         }
-        // These fill the stopped rank's lane.
-        for _ in 0..64 {
-            world.broadcast(&mut filled(1, LARGE / 4), 0).deadline(SOON);
-        }
+        // Its first frame is more than the stopped rank's kernel takes.
+        world.broadcast(&mut filled(1, LARGE), 0).deadline(SOON);
         if parent.case() == 1 {
             blames(ErrorKind::DeadlineExceeded, &[1], world.blocking_close());
         }
@@ -231,7 +229,7 @@ fn a_send_that_succeeded_arrives_after_its_sender_has_gone() {
 #[test]
 fn what_a_rank_delivered_before_it_went_can_still_be_taken() {
     let program = ranks(|parent, mut world| {
-        let mut data = async_ccl::Buffer::from(vec![world.rank() as u32 + 7; LARGE]);
+        let mut data = Buffer::from(vec![world.rank() as u32 + 7; LARGE]);
         let work = match (parent.case() / WAYS.len(), world.rank()) {
             (0, _) => world.broadcast(&mut data, 0),
             (_, 0) => world.send(&data, 1, 0),

@@ -1,7 +1,7 @@
 //! Sends and receives that differ, are refused or are cancelled.
 
 use async_ccl::testing::Faults;
-use async_ccl::{Buffer, Device, ErrorKind};
+use async_ccl::{Buffer, Contents, Device, ErrorKind, Group};
 
 use super::rig::*;
 use crate::common::{assert_mentions, fails_with};
@@ -33,7 +33,7 @@ fn a_difference_of_type_or_count_fails_the_group() {
             let cause = blames(ErrorKind::Mismatch, &[0, 1], result);
             let send = format!("rank 0 called send #1 ({sent} x u32, to rank 1, tag 3)");
             assert_mentions(&cause, &[&send, &format!("rank 1 called recv #1 ({expected} x ")]);
-            assert_eq!(data.blocking_clear_failure().unwrap(), async_ccl::Contents::Intact);
+            assert_eq!(data.blocking_clear_failure().unwrap(), Contents::Intact);
             assert_filled(&data, 7);
             world.blocking_recover().unwrap();
             hold(parent, "recovered");
@@ -64,7 +64,7 @@ fn a_marked_send_keeps_its_place_and_fails_its_match() {
 }
 
 /// Makes a receive from rank 0 that is refused for its label.
-fn refuse_receive(group: &mut async_ccl::Group, len: usize) {
+fn refuse_receive(group: &mut Group, len: usize) {
     let work = group.label("x".repeat(5000)).recv(&mut filled(0, len), 0, 0);
     fails_with(ErrorKind::InvalidArgument, work.synchronize());
 }

@@ -1,7 +1,7 @@
 //! Ranks that disagree about a call.
 
-use async_ccl::ReduceOp::{Max, Sum};
-use async_ccl::{Buffer, Device, ErrorKind, Group, Work};
+use async_ccl::ReduceOp::{Avg, Max, Sum};
+use async_ccl::{Buffer, Contents, Device, Element, ErrorKind, Group, Work};
 
 use super::rig::*;
 use crate::common::{assert_mentions, fails_with};
@@ -15,7 +15,7 @@ fn either<T>(odd: bool, theirs: T, usual: T) -> T {
     if odd { theirs } else { usual }
 }
 
-fn zeros<T: async_ccl::Element>(len: usize) -> Buffer<T> {
+fn zeros<T: Element>(len: usize) -> Buffer<T> {
     Device::host().zeros(len).unwrap()
 }
 
@@ -103,7 +103,7 @@ fn every_rank_quotes_the_differing_calls_and_names_the_odd_one() {
             let cause = blames(ErrorKind::Mismatch, &[odd], result);
             assert_mentions(&cause, quotes);
             assert_failed(&mut world, &cause);
-            assert_eq!(data.blocking_clear_failure().unwrap(), async_ccl::Contents::Intact);
+            assert_eq!(data.blocking_clear_failure().unwrap(), Contents::Intact);
             assert_filled(&data, 7);
             world.blocking_recover().unwrap();
         }
@@ -161,7 +161,7 @@ fn a_call_that_all_ranks_refuse_for_different_reasons_harms_nothing() {
         let mut data = filled(1, SMALL);
         fails_with(ErrorKind::InvalidArgument, ranks[0].broadcast(&mut data, 2).synchronize());
         assert_untouched(&mut data, ErrorKind::InvalidArgument, 1);
-        let average = ranks[1].all_reduce(&mut data, async_ccl::ReduceOp::Avg);
+        let average = ranks[1].all_reduce(&mut data, Avg);
         fails_with(ErrorKind::Unsupported, average.synchronize());
         assert_healthy(&mut ranks);
     });

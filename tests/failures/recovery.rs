@@ -1,4 +1,4 @@
-//! Rebuilding a group. Recovery from the death of each rank is part of [`kills`](super::kills).
+//! Rebuilding a group. Recovery from the death of each rank is part of `kills.rs`.
 
 use std::thread;
 use std::time::{Duration, Instant};

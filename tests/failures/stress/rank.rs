@@ -162,7 +162,7 @@ impl Rank<'_> {
                 let mut data = self.memory.buffer(&message(index, route));
                 self.delay(&mut data);
                 let work = group.send(&data, route.to, route.tag);
-                // Not on the stream, where a send that is never matched would hold up the rest.
+                // Whatever the twist, it must be cancelled at the end if it is never matched.
                 kept.work = Some(work.clone());
                 work
             }
