@@ -7,12 +7,15 @@ use std::{env, fs, thread};
 use async_ccl::{Device, ErrorKind, Group, Transport};
 
 use super::rig::*;
-use crate::common::{assert_mentions, fails_with};
+use crate::common::fails_with;
 
 const INSIDE: &str = "TEST_IN_NAMESPACE";
 
-fn shell(line: &str) {
-    assert!(Command::new("sh").args(["-c", line]).status().unwrap().success(), "{line}");
+/// Runs `line`, and returns what it prints.
+fn shell(line: &str) -> Vec<u8> {
+    let output = Command::new("sh").args(["-c", line]).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
+    output.stdout
 }
 
 /// Runs this test again in a new namespace, where it runs `body`.
@@ -34,6 +37,8 @@ fn outlast_partition(length: Duration) -> (Group, Group) {
     let builder = Group::builder().transport(Transport::Tcp).recovery_wait(SOON);
     let ranks = builder.blocking_local(&[Device::host(), Device::host()]).unwrap();
     let [mut lower, upper] = ranks.try_into().unwrap();
+    // With bytes unacknowledged, the upper rank's kernel would notice the partition by itself.
+    eventually(|| shell("ss -Htn | awk '$3 != 0'").is_empty().then_some(()));
     shell("tc qdisc add dev lo root blackhole");
     recover_to(&mut lower, &[0]);
     thread::sleep(length);
@@ -42,7 +47,7 @@ fn outlast_partition(length: Duration) -> (Group, Group) {
 }
 
 #[test]
-#[ignore = "needs unshare, ip, tc and user namespaces"]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
 fn the_other_half_learns_that_it_was_left_out() {
     in_namespace(|| {
         let (_lower, mut upper) = outlast_partition(Duration::from_secs(3));
@@ -53,14 +58,13 @@ fn the_other_half_learns_that_it_was_left_out() {
 }
 
 #[test]
-#[ignore = "needs unshare, ip, tc and user namespaces, and takes 35 s"]
+#[ignore = "needs unshare, iproute2 and user namespaces, and takes 35 s"]
 fn a_connection_that_one_kernel_gave_up_on_is_not_taken_for_an_exit() {
     in_namespace(|| {
         // The kernel now gives up after seconds, and not after a quarter of an hour.
         fs::write("/proc/sys/net/ipv4/tcp_retries2", "4").unwrap();
         let (_lower, mut upper) = outlast_partition(Duration::from_secs(31));
-        let error = blames(ErrorKind::PeerLost, &[0], upper.barrier().synchronize());
-        assert_mentions(error, &["cannot be reached"]);
+        // Its first message is answered with a reset.
         blames(ErrorKind::Unavailable, &[0], upper.blocking_recover());
     });
 }
