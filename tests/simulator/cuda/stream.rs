@@ -1,0 +1,263 @@
+//! Streams, events, host functions and stream memory operations.
+
+use std::time::{Duration, Instant};
+
+use super::context::context_of;
+use super::{INVALID_HANDLE, INVALID_VALUE, LAUNCH_FAILED, NOT_READY};
+use super::{any_stream, call, healthy_current, own_stream, require};
+use crate::ffi::Out;
+use crate::model::stream::Role;
+use crate::model::{Handle, Sim, Status};
+
+const DISABLE_TIMING: u32 = 2;
+
+/// The host changes a watched value without telling anyone, so a waiting stream has to poll.
+const VALUE_POLL: Duration = Duration::from_micros(200);
+
+fn create(sim: &mut Sim, out: &Out<Handle>, flags: u32) -> Status {
+    let device = healthy_current(sim)?;
+    require(flags <= 1 && !out.is_null())?;
+    let role = if flags == 1 { Role::Independent } else { Role::Blocking };
+    out.put(sim.create_stream(device, role), INVALID_VALUE)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreate(out: Out<Handle>, flags: u32) -> i32 {
+    call("cuStreamCreate", &mut |sim| create(sim, &out, flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamCreateWithPriority(out: Out<Handle>, flags: u32, _priority: i32) -> i32 {
+    call("cuStreamCreateWithPriority", &mut |sim| create(sim, &out, flags))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamDestroy_v2(stream: Handle) -> i32 {
+    call("cuStreamDestroy_v2", &mut |sim| {
+        let device = sim.stream(stream).home.device;
+        sim.destroy_stream(stream);
+        sim.healthy(device, LAUNCH_FAILED)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetCtx(stream: Handle, out: Out<Handle>) -> i32 {
+    call("cuStreamGetCtx", &mut |sim| out.put(context_of(any_stream(sim, stream).1), INVALID_VALUE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetDevice(stream: Handle, out: Out<i32>) -> i32 {
+    call("cuStreamGetDevice", &mut |sim| out.put(any_stream(sim, stream).1 as i32, INVALID_VALUE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamGetFlags(stream: Handle, out: Out<u32>) -> i32 {
+    call("cuStreamGetFlags", &mut |sim| {
+        let (stream, _) = any_stream(sim, stream);
+        out.put((sim.stream(stream).role == Role::Independent).into(), INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamIsCapturing(stream: Handle, out: Out<i32>) -> i32 {
+    call("cuStreamIsCapturing", &mut |sim| {
+        let (stream, device) = any_stream(sim, stream);
+        sim.healthy(device, LAUNCH_FAILED)?;
+        out.put(sim.stream(stream).capturing.into(), INVALID_VALUE)
+    })
+}
+
+/// Graphs are not modelled: a capture can only be begun, noticed and ended empty.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamBeginCapture_v2(stream: Handle, _mode: i32) -> i32 {
+    call("cuStreamBeginCapture_v2", &mut |sim| {
+        let (stream, _) = own_stream(sim, stream)?;
+        sim.stream(stream).capturing = true;
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) -> i32 {
+    call("cuStreamEndCapture", &mut |sim| {
+        let (stream, _) = own_stream(sim, stream)?;
+        require(std::mem::take(&mut sim.stream(stream).capturing))?;
+        graph.put(0, INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: Out<i32>) -> i32 {
+    call("cuThreadExchangeStreamCaptureMode", &mut |_| mode.put(0, INVALID_VALUE))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamQuery(stream: Handle) -> i32 {
+    call("cuStreamQuery", &mut |sim| {
+        let (stream, device) = any_stream(sim, stream);
+        sim.healthy(device, LAUNCH_FAILED)?;
+        if sim.backlog(stream) == 0 { Ok(()) } else { Err(NOT_READY) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamSynchronize(stream: Handle) -> i32 {
+    call("cuStreamSynchronize", &mut |sim| {
+        let (stream, device) = any_stream(sim, stream);
+        sim.drain(stream);
+        sim.healthy(device, LAUNCH_FAILED)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) -> i32 {
+    call("cuStreamWaitEvent", &mut |sim| {
+        let (stream, _) = own_stream(sim, stream)?;
+        require(flags == 0)?;
+        sim.block(stream, event);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuLaunchHostFunc(
+    stream: Handle,
+    function: Option<extern "C" fn(usize)>,
+    data: usize,
+) -> i32 {
+    call("cuLaunchHostFunc", &mut |sim| {
+        let ((stream, _), function) = (own_stream(sim, stream)?, function.ok_or(INVALID_VALUE)?);
+        sim.enqueue(stream, move |sim, _| sim.call_back(&|| function(data)));
+        Ok(())
+    })
+}
+
+/// Unlike a host function, the callback also runs after a fault.
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamAddCallback(
+    stream: Handle,
+    callback: Option<extern "C" fn(Handle, i32, usize)>,
+    data: usize,
+    flags: u32,
+) -> i32 {
+    call("cuStreamAddCallback", &mut |sim| {
+        let ((queue, _), callback) = (own_stream(sim, stream)?, callback.ok_or(INVALID_VALUE)?);
+        require(flags == 0)?;
+        let work = move |sim: &mut Sim, at| {
+            let status = if sim.halted(at) { LAUNCH_FAILED } else { 0 };
+            sim.call_back(&|| callback(stream, status, data));
+        };
+        sim.push(queue, Vec::new(), Box::new(work));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWriteValue32_v2(
+    stream: Handle,
+    address: usize,
+    value: u32,
+    flags: u32,
+) -> i32 {
+    call("cuStreamWriteValue32_v2", &mut |sim| {
+        let (stream, device) = own_stream(sim, stream)?;
+        require(address.is_multiple_of(4) && flags <= 1)?;
+        let span = sim.mapped_span(device, address, 4);
+        sim.enqueue(stream, move |sim, _| sim.bytes(&span).copy_from_slice(&value.to_ne_bytes()));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWaitValue32_v2(
+    stream: Handle,
+    address: usize,
+    value: u32,
+    flags: u32,
+) -> i32 {
+    call("cuStreamWaitValue32_v2", &mut |sim| {
+        let (stream, device) = own_stream(sim, stream)?;
+        require(address.is_multiple_of(4) && flags <= 3)?;
+        let span = sim.mapped_span(device, address, 4);
+        let satisfied = move |seen: u32| match flags {
+            0 => seen.wrapping_sub(value) as i32 >= 0,
+            1 => seen == value,
+            2 => seen & value != 0,
+            _ => !(seen | value) != 0,
+        };
+        sim.enqueue(stream, move |sim, at| {
+            while !sim.halted(at)
+                && !satisfied(u32::from_ne_bytes(sim.bytes(&span).as_chunks().0[0]))
+            {
+                sim.sleep_until(at.stream, Some(Instant::now() + VALUE_POLL));
+            }
+        });
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventCreate(out: Out<Handle>, flags: u32) -> i32 {
+    call("cuEventCreate", &mut |sim| {
+        let device = healthy_current(sim)?;
+        require(flags < 8 && !out.is_null())?;
+        out.put(sim.create_event(device, flags), INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventDestroy_v2(event: Handle) -> i32 {
+    call("cuEventDestroy_v2", &mut |sim| {
+        let device = sim.destroy_event(event);
+        sim.healthy(device, LAUNCH_FAILED)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> i32 {
+    call("cuEventRecord", &mut |sim| {
+        let (stream, _) = own_stream(sim, stream)?;
+        sim.record(event, stream, false);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> i32 {
+    call("cuEventQuery", &mut |sim| {
+        let device = sim.event(event).home.device;
+        sim.healthy(device, LAUNCH_FAILED)?;
+        if sim.event(event).is_reached().unwrap_or(true) { Ok(()) } else { Err(NOT_READY) }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventSynchronize(event: Handle) -> i32 {
+    call("cuEventSynchronize", &mut |sim| {
+        let device = sim.event(event).home.device;
+        if let Some(mark) = sim.latest(event) {
+            sim.await_mark(&mark, None);
+        }
+        sim.healthy(device, LAUNCH_FAILED)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventElapsedTime_v2(out: Out<f32>, start: Handle, end: Handle) -> i32 {
+    call("cuEventElapsedTime_v2", &mut |sim| {
+        let device = sim.event(start).home.device;
+        sim.healthy(device, LAUNCH_FAILED)?;
+        let mut mark = |handle| {
+            let event = sim.event(handle);
+            let timed = event.flags & DISABLE_TIMING == 0 && event.home.device == device;
+            event.marks.last().filter(|_| timed).cloned().ok_or(INVALID_HANDLE)
+        };
+        let (start, end) = (mark(start)?, mark(end)?);
+        out.put(start.milliseconds_to(&end).ok_or(NOT_READY)?, INVALID_VALUE)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuEventElapsedTime(out: Out<f32>, start: Handle, end: Handle) -> i32 {
+    cuEventElapsedTime_v2(out, start, end)
+}

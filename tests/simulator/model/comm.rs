@@ -1,0 +1,254 @@
+//! Communicators: how ranks meet, their mailboxes, and how they part.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::knobs::Knob;
+use super::post::{Channel, Endpoint, Id, Letter, Slot, Tag, to_bytes, to_words};
+use super::stream::Point;
+use super::{Handle, Sim, World, misuse, mix, thread_id};
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Failure {
+    Aborted,
+    /// A peer has gone, and `SIM_REMOTE_ERRORS` lets that show.
+    Remote,
+    /// Two ranks are on one device of one host.
+    DuplicateDevice,
+    /// The ranks disagree on the size, two have the same number, or the id was used before.
+    Disagreement,
+    /// `SIM_FAIL_INIT` is set.
+    Injected,
+}
+
+/// What a rank says about itself when it joins.
+pub struct Member {
+    pub rank: usize,
+    pub size: usize,
+    pub device: usize,
+    /// The host's name and the physical device.
+    pub place: (String, usize),
+}
+
+#[derive(Default)]
+pub struct Comm {
+    pub rank: usize,
+    pub size: usize,
+    pub device: usize,
+    pub nonblocking: bool,
+    /// Each kind of collective connects on its first call, not only the first of them all.
+    pub connects_by_kind: bool,
+    /// Collectives need no connecting.
+    pub preconnected: bool,
+    /// How long a kernel waits for its peers before it gives up and lets the stream go on.
+    pub patience: Option<Duration>,
+    /// The thread that is inside a call on this communicator, or has it in an open group.
+    pub user: Option<usize>,
+    /// A background thread is working for it.
+    pub busy: bool,
+    /// A call is waiting to be connected to peers.
+    pub connecting: bool,
+    pub finalized: bool,
+    /// Kernels end at once, leaving garbage.
+    pub aborted: bool,
+    /// Kernels make no progress.
+    pub stalled: bool,
+    /// Something waits for a peer that has gone, and `SIM_REMOTE_ERRORS` lets that show.
+    pub lost_peer: bool,
+    /// The asynchronous error, as the vendor's code.
+    pub error: Option<i32>,
+    /// Kernels that are queued or running.
+    pub kernels: usize,
+    pub(super) last_kernel: Option<Point>,
+    pub(super) peers: Vec<Endpoint>,
+    pub(super) mailbox: BTreeMap<Slot, Letter>,
+    /// The connection letters that have been sent.
+    pub(super) offered: BTreeSet<Slot>,
+    counters: BTreeMap<(Channel, usize), u64>,
+    id: Id,
+    refused: bool,
+}
+
+impl Comm {
+    pub(super) fn counter(&mut self, channel: Channel, peer: usize) -> &mut u64 {
+        self.counters.entry((channel, peer)).or_default()
+    }
+
+    pub(super) fn has(&self, slot: Slot) -> bool {
+        self.mailbox.contains_key(&slot)
+    }
+}
+
+/// Ends with a check word, so that an id that was cut short on its way is refused.
+fn encode_id(id: Id, len: usize) -> Vec<u8> {
+    let mut bytes = to_bytes(&[id.0, id.1]);
+    bytes.resize(len - 8, 0);
+    bytes.extend(mix(id.0 ^ id.1).to_le_bytes());
+    bytes
+}
+
+impl World {
+    /// Makes an id of `len` bytes. This process must live until the ranks have met.
+    pub fn unique_id(&mut self, len: usize) -> Vec<u8> {
+        let id = (self.endpoint(), self.new_handle() as u64);
+        self.post.lobbies.insert(id, Vec::new());
+        encode_id(id, len)
+    }
+
+    /// Asks to join, without waiting. Gives `None` if `id` is not an id.
+    pub fn join(&mut self, id: &[u8], member: Member) -> Option<Handle> {
+        let words = to_words(id);
+        let id = Some((words[0], words[1])).filter(|&parsed| encode_id(parsed, id.len()) == id)?;
+        let Member { rank, size, device, place: (host, physical) } = member;
+        let refused = self.knobs.is_on(Knob::FailInit);
+        let handle = self.new_handle();
+        self.comms.insert(handle, Comm { rank, size, device, id, refused, ..Comm::default() });
+        if !refused {
+            let host = host.bytes().fold(self.knobs.get(Knob::Host), |h, b| mix(h) ^ u64::from(b));
+            let tag = [size as u64, self.endpoint(), mix(host) ^ physical as u64];
+            let slot = (Channel::Join, rank, handle as u64);
+            self.mail(id.0, Letter { id, to: 0, slot, tag, body: Arc::default() });
+        }
+        Some(handle)
+    }
+
+    pub fn comm(&mut self, handle: Handle) -> &mut Comm {
+        let comm = self.comms.get_mut(&handle);
+        comm.unwrap_or_else(|| misuse!("{handle:#x} is not a live communicator"))
+    }
+
+    /// Checks that no other thread is inside the communicator.
+    pub fn own_comm(&mut self, handle: Handle) -> &mut Comm {
+        let comm = self.comm(handle);
+        if comm.user.is_some_and(|user| user != thread_id()) {
+            misuse!("two threads are inside one communicator at once");
+        }
+        comm
+    }
+
+    pub fn abort_comm(&mut self, handle: Handle) {
+        self.comm(handle).aborted = true;
+        self.wake_all();
+    }
+
+    pub fn remove_comm(&mut self, handle: Handle) {
+        self.say_farewell(handle);
+        self.comms.remove(&handle);
+    }
+
+    fn say_farewell(&mut self, handle: Handle) {
+        for peer in 0..self.comm(handle).peers.len() {
+            self.tell(handle, (Channel::Farewell, peer, 0), [0; 3], Arc::default());
+        }
+    }
+
+    /// Sends a letter to the rank that `slot` names.
+    pub(super) fn tell(&mut self, handle: Handle, slot: Slot, tag: Tag, body: Arc<Vec<u8>>) {
+        let (comm, (channel, to, number)) = (self.comm(handle), slot);
+        let letter = Letter { id: comm.id, to, slot: (channel, comm.rank, number), tag, body };
+        let endpoint = comm.peers[to];
+        self.mail(endpoint, letter);
+    }
+
+    /// Notes that something is waiting for `peer`. Gives true if that is seen to be hopeless.
+    pub(super) fn notice_loss(&mut self, handle: Handle, peer: usize) -> bool {
+        let comm = &self.comms[&handle];
+        let gone =
+            comm.has((Channel::Farewell, peer, 0)) || self.post.gone.contains(&comm.peers[peer]);
+        let seen = gone && self.knobs.is_on(Knob::RemoteErrors);
+        self.comm(handle).lost_peer |= seen;
+        seen
+    }
+
+    pub(super) fn deliver(&mut self, letter: Letter) {
+        let addressee = match letter.slot.0 {
+            Channel::Join => return self.admit(letter),
+            // Addressed by handle, since rank numbers may clash until it has arrived.
+            Channel::Roster => self.comms.get_mut(&letter.to).map(|comm| (letter.to, comm)),
+            _ => (self.comms.iter_mut().map(|(&handle, comm)| (handle, comm)))
+                .find(|(_, comm)| comm.id == letter.id && comm.rank == letter.to),
+        };
+        if let Some((handle, comm)) = addressee {
+            comm.mailbox.insert(letter.slot, letter);
+            self.wake(handle);
+        }
+    }
+
+    /// Takes a request to join, and answers all of them once the outcome is known.
+    fn admit(&mut self, request: Letter) {
+        let (id, size) = (request.id, request.tag[0]);
+        let lobby = self.post.lobbies.remove(&id);
+        let agrees = |other: &Letter| other.tag[0] == size && other.slot.1 != request.slot.1;
+        let agreed = lobby.as_ref().is_some_and(|lobby| lobby.iter().all(agrees));
+        let mut lobby = lobby.unwrap_or_default();
+        lobby.push(request);
+        if agreed && (lobby.len() as u64) < size {
+            self.post.lobbies.insert(id, lobby);
+            return;
+        }
+        let mut peers = vec![0; if agreed { lobby.len() } else { 0 }];
+        for request in lobby.iter().filter(|_| agreed) {
+            peers[request.slot.1] = request.tag[1];
+        }
+        let shares = |a: &Letter| lobby.iter().filter(|b| a.tag[2] == b.tag[2]).count() > 1;
+        let tag = [agreed.into(), lobby.iter().any(shares).into(), 0];
+        let body = Arc::new(to_bytes(&peers));
+        for request in &lobby {
+            let (to, slot) = (request.slot.2 as usize, (Channel::Roster, 0, 0));
+            self.mail(request.tag[1], Letter { id, to, slot, tag, body: body.clone() });
+        }
+    }
+}
+
+impl Sim {
+    /// Waits until all ranks have joined.
+    pub fn meet(&mut self, handle: Handle) -> Result<(), Failure> {
+        let roster = loop {
+            let comm = self.comm(handle);
+            let host = comm.id.0;
+            if let Some(roster) = comm.mailbox.remove(&(Channel::Roster, 0, 0)) {
+                break roster;
+            } else if comm.refused {
+                return Err(Failure::Injected);
+            } else if comm.aborted {
+                return Err(Failure::Aborted);
+            } else if self.post.gone.contains(&host) && self.knobs.is_on(Knob::RemoteErrors) {
+                return Err(Failure::Remote);
+            }
+            self.sleep(handle);
+        };
+        let peers = to_words(&roster.body);
+        peers.iter().for_each(|&peer| self.connect(peer));
+        self.flush(&peers, &|world| world.comms[&handle].aborted);
+        self.comm(handle).peers = peers;
+        match roster.tag {
+            [0, ..] => Err(Failure::Disagreement),
+            [_, 1, _] => Err(Failure::DuplicateDevice),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for the communicator's kernels, and so for all work ahead of them in their streams.
+    pub fn await_kernels(&mut self, handle: Handle) {
+        while self.comm(handle).kernels > 0 {
+            self.sleep(handle);
+        }
+    }
+
+    /// Tells the peers of `handles` that they are finished, and waits until they say the same.
+    pub fn await_farewells(&mut self, handles: &[Handle]) {
+        handles.iter().for_each(|&handle| self.say_farewell(handle));
+        for &handle in handles {
+            let peers = self.comm(handle).peers.clone();
+            for peer in 0..peers.len() {
+                while !self.comm(handle).has((Channel::Farewell, peer, 0))
+                    && !self.comm(handle).aborted
+                {
+                    self.sleep(handle);
+                }
+            }
+            self.flush(&peers, &|world| world.comms[&handle].aborted);
+        }
+    }
+}

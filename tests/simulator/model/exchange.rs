@@ -1,0 +1,200 @@
+//! The communication kernel, which runs on a stream's thread.
+//!
+//! It posts all its inputs at once, then finishes its tasks in whatever order their letters arrive.
+//! In a collective every rank writes to every rank, if only an empty letter, so nobody finishes
+//! before everybody has started. A send finishes when the receiver's receipt arrives.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::collective::{Collective, Task};
+use super::comm::Comm;
+use super::element::reduce;
+use super::knobs::Knob;
+use super::memory::Span;
+use super::post::{Channel, Letter, Slot};
+use super::stream::Point;
+use super::{Handle, Sim, World, misuse};
+
+/// A task in flight.
+struct Part {
+    task: Task,
+    /// The letters that it needs.
+    awaited: Vec<Slot>,
+    /// Its inputs as they were when it started.
+    snapshots: Vec<(Span, Arc<Vec<u8>>)>,
+}
+
+impl Part {
+    /// The ranks that keep it from finishing.
+    fn missing(&self, comm: &Comm) -> Vec<usize> {
+        let fits = |letter: &Letter| match &self.task {
+            Task::Collective(collective) => letter.tag[0] == collective.signature()[0],
+            _ => true,
+        };
+        let absent = self.awaited.iter().filter(|slot| !comm.mailbox.get(slot).is_some_and(fits));
+        absent.map(|slot| slot.1).collect()
+    }
+}
+
+impl World {
+    fn next_number(&mut self, comm: Handle, channel: Channel, peer: usize) -> u64 {
+        let counter = self.comm(comm).counter(channel, peer);
+        *counter += 1;
+        *counter
+    }
+
+    fn start(&mut self, comm: Handle, task: Task) -> Part {
+        let mut snapshots: Vec<(Span, Arc<Vec<u8>>)> = Vec::new();
+        let mut read = |world: &mut World, span: &Span| {
+            let same = |(last, _): &(Span, _)| (last.address, last.len) == (span.address, span.len);
+            if !snapshots.last().is_some_and(same) {
+                snapshots.push((span.clone(), Arc::new(world.bytes(span).to_vec())));
+            }
+            snapshots[snapshots.len() - 1].1.clone()
+        };
+        let mut awaited = Vec::new();
+        match task {
+            Task::Collective(ref collective) => {
+                let number = self.next_number(comm, Channel::Collective, 0);
+                for (peer, input) in collective.inputs.iter().enumerate() {
+                    let (slot, body) = ((Channel::Collective, peer, number), read(self, input));
+                    self.tell(comm, slot, collective.signature(), body);
+                    awaited.push(slot);
+                }
+            }
+            Task::Send(peer, ref input) => {
+                let number = self.next_number(comm, Channel::Receipt, peer);
+                let receives = *self.comm(comm).counter(Channel::Message, peer);
+                let body = read(self, input);
+                self.tell(comm, (Channel::Message, peer, number), [receives, 0, 0], body);
+                awaited.push((Channel::Receipt, peer, number));
+            }
+            Task::Recv(peer, _) => {
+                awaited.push((
+                    Channel::Message,
+                    peer,
+                    self.next_number(comm, Channel::Message, peer),
+                ));
+            }
+        }
+        Part { task, awaited, snapshots }
+    }
+
+    fn spoil_outputs(&mut self, task: &Task) {
+        match task {
+            Task::Collective(collective) => collective.outputs.iter().for_each(|to| self.spoil(to)),
+            Task::Recv(_, output) => self.spoil(output),
+            Task::Send(..) => {}
+        }
+    }
+
+    fn give_up(&mut self, at: Point, handle: Handle) {
+        self.streams.entry(at.stream).and_modify(|stream| stream.failed = true);
+        self.comm(handle).stalled = true;
+        let device = self.comm(handle).device;
+        if self.devices[device].stops_on_failure {
+            self.fault(device);
+        }
+    }
+
+    fn fill(&mut self, output: &Span, bytes: &[u8]) {
+        if output.len == bytes.len() {
+            self.bytes(output).copy_from_slice(bytes);
+        } else {
+            self.spoil(output);
+        }
+    }
+
+    /// Reports a send that can never finish, because the peer is held up by a send of its own.
+    fn check_for_deadlock(&mut self, handle: Handle, part: &Part) {
+        let [(Channel::Receipt, peer, ours)] = part.awaited[..] else { return };
+        let comm = self.comm(handle);
+        let unexpected = (Channel::Message, peer, *comm.counter(Channel::Message, peer) + 1);
+        // A message's tag is the number of receives that its sender has started from us.
+        if comm.mailbox.get(&unexpected).is_some_and(|letter| letter.tag[0] < ours) {
+            self.report_deadlock(handle, peer);
+        }
+    }
+
+    pub(super) fn report_deadlock(&mut self, handle: Handle, peer: usize) {
+        if !self.knobs.is_on(Knob::AllowDeadlock) {
+            let rank = self.comm(handle).rank;
+            misuse!("ungrouped exchange: ranks {rank} and {peer} both send before they receive");
+        }
+    }
+}
+
+impl Sim {
+    pub(super) fn run_kernel(&mut self, at: Point, handle: Handle, mut tasks: Vec<Task>) {
+        if self.halted(at) {
+            return;
+        }
+        if self.comm(handle).aborted {
+            return tasks.iter().for_each(|task| self.spoil_outputs(task));
+        }
+        // Receives go first, so that each send can tell the peer how many there are.
+        tasks.sort_by_key(|task| !matches!(task, Task::Recv(..)));
+        let mut parts: Vec<_> = tasks.into_iter().map(|task| self.start(handle, task)).collect();
+        let deadline = self.comm(handle).patience.map(|patience| Instant::now() + patience);
+
+        while !parts.is_empty() && !self.halted(at) && !self.comm(handle).aborted {
+            let comm = &self.comms[&handle];
+            if !comm.stalled && !self.devices[comm.device].held {
+                if let Some(ready) = parts.iter().position(|part| part.missing(comm).is_empty()) {
+                    self.finish(at, handle, parts.remove(ready));
+                    continue;
+                }
+                for part in &parts {
+                    self.check_for_deadlock(handle, part);
+                    for peer in part.missing(&self.comms[&handle]) {
+                        self.notice_loss(handle, peer);
+                    }
+                }
+            }
+            if !self.sleep_until(handle, deadline) {
+                self.give_up(at, handle);
+                break;
+            }
+        }
+        if !self.halted(at) {
+            parts.iter().for_each(|part| self.spoil_outputs(&part.task));
+        }
+        let peers = self.comm(handle).peers.clone();
+        self.flush(&peers, &|world| world.halted(at) || world.comms[&handle].aborted);
+    }
+
+    fn finish(&mut self, at: Point, handle: Handle, part: Part) {
+        for (input, snapshot) in &part.snapshots {
+            if *self.bytes(input) != ***snapshot {
+                misuse!("the input at {:#x} was written while it was being sent", input.address);
+            }
+        }
+        let mailbox = &mut self.comm(handle).mailbox;
+        let letters: Vec<_> = part.awaited.iter().filter_map(|slot| mailbox.remove(slot)).collect();
+        match &part.task {
+            Task::Send(..) => {}
+            Task::Recv(peer, output) => {
+                self.fill(output, &letters[0].body);
+                let receipt = (Channel::Receipt, *peer, letters[0].slot.2);
+                self.tell(handle, receipt, [0; 3], Arc::default());
+            }
+            Task::Collective(ours) if letters.iter().all(|l| l.tag == ours.signature()) => {
+                self.combine(at, ours, &letters);
+            }
+            mismatched => self.spoil_outputs(mismatched),
+        }
+    }
+
+    fn combine(&mut self, at: Point, collective: &Collective, letters: &[Letter]) {
+        let Some(operator) = collective.pattern.operator() else {
+            let pieces = collective.outputs.iter().zip(letters);
+            return pieces.for_each(|(output, letter)| self.fill(output, &letter.body));
+        };
+        let inputs: Vec<&[u8]> = letters.iter().map(|letter| &letter.body[..]).collect();
+        let total = self.unlocked(|| reduce(collective.element, operator, &inputs));
+        if !self.halted(at) {
+            self.fill(&collective.outputs[0], &total);
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! From calls to kernels: groups, connecting on first use, and the order of a communicator's work.
+
+use std::sync::Arc;
+
+use super::collective::Task;
+use super::comm::Failure;
+use super::post::{Channel, Slot};
+use super::{Handle, Sim, World, misuse, thread_id};
+
+/// The tasks of one communicator in one group. They become one kernel.
+pub struct Batch {
+    pub comm: Handle,
+    pub tasks: Vec<Task>,
+    streams: Vec<Handle>,
+}
+
+impl Batch {
+    pub fn new(comm: Handle, stream: Handle, tasks: Vec<Task>) -> Self {
+        Self { comm, tasks, streams: vec![stream] }
+    }
+
+    /// Whether every send to the rank itself has its receive.
+    pub fn pairs_up(&self, rank: usize) -> bool {
+        let sends = self.tasks.iter().filter(|task| task.is_send_to(rank)).count();
+        sends == self.tasks.iter().filter(|task| task.is_recv_from(rank)).count()
+    }
+}
+
+/// What a thread has asked for since its outermost group start. A lone call is a group of one.
+#[derive(Default)]
+pub struct Group {
+    pub depth: usize,
+    /// The first error of a call inside it.
+    pub error: Option<i32>,
+    pub batches: Vec<Batch>,
+    pub joining: Vec<Handle>,
+    pub finalizing: Vec<Handle>,
+    pub closing: Vec<Handle>,
+    /// The communicators that no other thread may enter until the group has ended.
+    pub claimed: Vec<Handle>,
+}
+
+impl World {
+    pub fn group(&mut self) -> &mut Group {
+        self.groups.entry(thread_id()).or_default()
+    }
+
+    /// Leaves one level. Gives the group if that was the outermost, and `code` if none is open.
+    pub fn leave_group(&mut self, code: i32) -> Result<Option<Group>, i32> {
+        let mut group = self.groups.remove(&thread_id()).filter(|g| g.depth > 0).ok_or(code)?;
+        group.depth -= 1;
+        if group.depth == 0 {
+            return Ok(Some(group));
+        }
+        self.groups.insert(thread_id(), group);
+        Ok(None)
+    }
+
+    pub fn unclaim(&mut self, comms: &[Handle]) {
+        for &handle in comms {
+            self.comms.entry(handle).and_modify(|comm| comm.user = None);
+            self.wake(handle);
+        }
+    }
+
+    pub fn check_stream(&mut self, comm: Handle, stream: Handle) {
+        let (ours, theirs) = (self.comm(comm).device, self.stream(stream).home.device);
+        if ours != theirs {
+            misuse!("wrong context: the communicator is on device {ours}, the stream on {theirs}");
+        }
+    }
+
+    /// Adds a task to the calling thread's group.
+    pub fn add_task(&mut self, comm: Handle, stream: Handle, task: Task) {
+        self.check_stream(comm, stream);
+        let batches = &mut self.group().batches;
+        let Some(batch) = batches.iter_mut().find(|batch| batch.comm == comm) else {
+            return batches.push(Batch::new(comm, stream, vec![task]));
+        };
+        batch.tasks.push(task);
+        if !batch.streams.contains(&stream) {
+            batch.streams.push(stream);
+        }
+    }
+
+    /// Offers the connections that `batch` is the first to need. Gives the answers to wait for.
+    fn offer_connections(&mut self, batch: &Batch) -> Vec<Slot> {
+        let comm = self.comm(batch.comm);
+        let mut offers = Vec::new();
+        for task in &batch.tasks {
+            match task {
+                Task::Send(peer, _) => offers.push((Channel::ConnectSend, *peer, 0)),
+                Task::Recv(peer, _) => offers.push((Channel::ConnectRecv, *peer, 0)),
+                Task::Collective(_) if comm.preconnected => {}
+                Task::Collective(collective) => {
+                    let kind = if comm.connects_by_kind { collective.pattern.kind() } else { 0 };
+                    offers.extend((0..comm.size).map(|peer| (Channel::ConnectAll, peer, kind)));
+                }
+            }
+        }
+        offers.retain(|&slot| comm.offered.insert(slot));
+        for &slot in &offers {
+            let listening =
+                self.comm(batch.comm).offered.contains(&(Channel::ConnectRecv, slot.1, 0));
+            self.tell(batch.comm, slot, [listening.into(), 0, 0], Arc::default());
+        }
+        let answer = |(channel, peer, number)| match channel {
+            Channel::ConnectSend => (Channel::ConnectRecv, peer, number),
+            Channel::ConnectRecv => (Channel::ConnectSend, peer, number),
+            _ => (channel, peer, number),
+        };
+        offers.into_iter().map(answer).collect()
+    }
+
+    /// Queues the kernel behind all the batch's streams and the communicator's previous kernel.
+    pub fn enqueue_kernel(&mut self, batch: Batch) {
+        let Batch { comm, tasks, streams } = batch;
+        let mut after: Vec<_> = streams[1..].iter().map(|&stream| self.tail(stream)).collect();
+        after.extend(self.comm(comm).last_kernel);
+        let kernel = move |sim: &mut Sim, at| {
+            sim.run_kernel(at, comm, tasks);
+            // The ranks are out of step after a kernel that was cut short.
+            sim.comm(comm).stalled |= sim.halted(at);
+            sim.comm(comm).kernels -= 1;
+            sim.wake(comm);
+        };
+        let end = self.push(streams[0], after, Box::new(kernel));
+        self.comm(comm).kernels += 1;
+        self.comm(comm).last_kernel = Some(end);
+        for &stream in &streams[1..] {
+            self.push(stream, vec![end], Box::new(|_, _| {}));
+        }
+    }
+}
+
+impl Sim {
+    /// Marks the communicator as this thread's until its group ends.
+    pub fn claim(&mut self, comm: Handle) {
+        if self.own_comm(comm).user.replace(thread_id()).is_none() {
+            self.group().claimed.push(comm);
+            // Gives a second thread a chance to be caught.
+            self.dawdle(16);
+        }
+    }
+
+    /// Waits for the peers that the batches have not talked to before, then queues the kernels.
+    pub fn launch(&mut self, batches: Vec<Batch>) -> Result<(), Failure> {
+        let answers: Vec<_> = batches.iter().map(|batch| self.offer_connections(batch)).collect();
+        for (batch, answers) in batches.iter().zip(answers) {
+            self.comm(batch.comm).connecting = true;
+            let connected = self.await_connections(batch.comm, answers);
+            self.comm(batch.comm).connecting = false;
+            connected?;
+        }
+        batches.into_iter().for_each(|batch| self.enqueue_kernel(batch));
+        Ok(())
+    }
+
+    fn await_connections(&mut self, handle: Handle, mut answers: Vec<Slot>) -> Result<(), Failure> {
+        loop {
+            let comm = self.comm(handle);
+            answers.retain(|&slot| !comm.has(slot));
+            if answers.is_empty() {
+                return Ok(());
+            } else if comm.aborted {
+                return Err(Failure::Aborted);
+            }
+            for &(channel, peer, _) in &answers {
+                let comm = self.comm(handle);
+                let theirs = comm.mailbox.get(&(Channel::ConnectSend, peer, 0));
+                if channel == Channel::ConnectRecv
+                    && theirs.is_some_and(|offer| offer.tag[0] == 0)
+                    && !comm.offered.contains(&(Channel::ConnectRecv, peer, 0))
+                {
+                    self.report_deadlock(handle, peer);
+                }
+                if self.notice_loss(handle, peer) {
+                    return Err(Failure::Remote);
+                }
+            }
+            self.sleep(handle);
+        }
+    }
+}

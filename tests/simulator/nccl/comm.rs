@@ -1,0 +1,204 @@
+//! Making, inspecting and ending communicators.
+
+use super::{CUDA_ERROR, IN_PROGRESS, INVALID_ARGUMENT, SYSTEM_ERROR};
+use super::{config, ensure_ready, grouped, in_group, require, state, warn};
+use crate::cuda;
+use crate::ffi::{In, Out};
+use crate::model::calls::enter;
+use crate::model::comm::{Comm, Member};
+use crate::model::knobs::Knob;
+use crate::model::{Handle, Sim, Status, misuse};
+
+const ID_BYTES: usize = 128;
+
+/// Aborts in one group set all their flags before any waits from this version on.
+const GROUPED_ABORT: u64 = 22800;
+
+#[repr(C)]
+struct UniqueId([u8; ID_BYTES]);
+
+/// Enters a communicator for the rest of the group.
+pub fn claim(sim: &mut Sim, comm: Handle) -> Status {
+    require(comm != 0, "the communicator is null")?;
+    if sim.group().closing.contains(&comm) {
+        misuse!("{comm:#x} is not a live communicator");
+    }
+    sim.claim(comm);
+    Ok(())
+}
+
+/// The blocking half of an abort or a destroy.
+pub fn close(sim: &mut Sim, comm: Handle) {
+    while sim.comm(comm).busy {
+        sim.sleep(comm);
+    }
+    sim.await_kernels(comm);
+    if sim.knobs.is_on(Knob::AbortWaitsForDevice) {
+        let device = sim.comm(comm).device;
+        sim.drain_device(device);
+    }
+    sim.remove_comm(comm);
+}
+
+fn join(
+    sim: &mut Sim,
+    id: &[u8],
+    rank: i32,
+    size: i32,
+    device: usize,
+    nonblocking: bool,
+) -> Result<Handle, i32> {
+    require((0..size).contains(&rank), "invalid rank requested")?;
+    let physical = sim.visible(cuda::VISIBLE).get(device).copied();
+    let physical = physical.ok_or_else(|| warn(CUDA_ERROR, "invalid device ordinal"))?;
+    if sim.knobs.is_on(Knob::CudaIsXpu) || sim.devices[device].faulted {
+        return Err(warn(CUDA_ERROR, "the CUDA runtime cannot use this device"));
+    }
+    let place = (std::env::var("NCCL_HOSTID").unwrap_or_default(), physical);
+    let member = Member { rank: rank as usize, size: size as usize, device, place };
+    let handle = sim.join(id, member).ok_or_else(|| warn(SYSTEM_ERROR, "not a unique id"))?;
+    let comm = sim.comm(handle);
+    comm.nonblocking = nonblocking;
+    comm.preconnected = std::env::var("NCCL_RUNTIME_CONNECT").is_ok_and(|value| value == "0");
+    sim.retain_for_runtime(device);
+    sim.group().joining.push(handle);
+    Ok(handle)
+}
+
+fn init(
+    sim: &mut Sim,
+    out: &Out<Handle>,
+    size: i32,
+    id: &UniqueId,
+    rank: i32,
+    config: In<u8>,
+) -> Status {
+    let mut made = None;
+    let status = in_group(sim, &mut |sim| {
+        out.put(0, INVALID_ARGUMENT)?;
+        let (device, nonblocking) = (cuda::current(sim), config::is_nonblocking(config)?);
+        out.put(*made.insert(join(sim, &id.0, rank, size, device, nonblocking)?), INVALID_ARGUMENT)
+    });
+    if let (Some(comm), Err(code)) = (made, status)
+        && code != IN_PROGRESS
+    {
+        sim.remove_comm(comm);
+        out.put(0, INVALID_ARGUMENT)?;
+    }
+    status
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclGetUniqueId(out: Out<u8>) -> i32 {
+    enter("ncclGetUniqueId", &mut |sim| out.put_all(&sim.unique_id(ID_BYTES), INVALID_ARGUMENT))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRank(out: Out<Handle>, size: i32, id: UniqueId, rank: i32) -> i32 {
+    enter("ncclCommInitRank", &mut |sim| init(sim, &out, size, &id, rank, In::NULL))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitRankConfig(
+    out: Out<Handle>,
+    size: i32,
+    id: UniqueId,
+    rank: i32,
+    config: In<u8>,
+) -> i32 {
+    enter("ncclCommInitRankConfig", &mut |sim| init(sim, &out, size, &id, rank, config))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommInitAll(out: Out<Handle>, size: i32, devices: In<i32>) -> i32 {
+    grouped("ncclCommInitAll", &mut |sim| {
+        require(size > 0 && !out.is_null(), "no devices, or nowhere to put the communicators")?;
+        let devices = devices.take(size as usize).unwrap_or_else(|| (0..size).collect());
+        let id = sim.unique_id(ID_BYTES);
+        let mut comms = Vec::new();
+        for (rank, device) in (0..).zip(devices) {
+            comms.push(join(sim, &id, rank, size, device as usize, false)?);
+        }
+        out.put_all(&comms, INVALID_ARGUMENT)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommGetAsyncError(comm: Handle, out: Out<i32>) -> i32 {
+    enter("ncclCommGetAsyncError", &mut |sim| {
+        require(comm != 0, "the communicator is null")?;
+        // On a non-blocking communicator this call also tidies up, with no lock.
+        let comm = if sim.comm(comm).nonblocking { sim.own_comm(comm) } else { sim.comm(comm) };
+        out.put(state(comm).err().unwrap_or(0), INVALID_ARGUMENT)
+    })
+}
+
+fn ready(sim: &mut Sim, comm: Handle) -> Result<&Comm, i32> {
+    require(comm != 0, "the communicator is null")?;
+    let comm = sim.comm(comm);
+    ensure_ready(comm).map(|()| &*comm)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommCount(comm: Handle, out: Out<i32>) -> i32 {
+    enter("ncclCommCount", &mut |sim| out.put(ready(sim, comm)?.size as i32, INVALID_ARGUMENT))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommUserRank(comm: Handle, out: Out<i32>) -> i32 {
+    enter("ncclCommUserRank", &mut |sim| out.put(ready(sim, comm)?.rank as i32, INVALID_ARGUMENT))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommCuDevice(comm: Handle, out: Out<i32>) -> i32 {
+    enter("ncclCommCuDevice", &mut |sim| out.put(ready(sim, comm)?.device as i32, INVALID_ARGUMENT))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommFinalize(comm: Handle) -> i32 {
+    grouped("ncclCommFinalize", &mut |sim| {
+        if comm == 0 {
+            return Ok(());
+        }
+        claim(sim, comm)?;
+        require(!ready(sim, comm)?.finalized, "the communicator is already finalized")?;
+        sim.comm(comm).finalized = true;
+        sim.group().finalizing.push(comm);
+        Ok(())
+    })
+}
+
+/// Fails on a communicator that is in progress or has an error. Only an abort frees those.
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommDestroy(comm: Handle) -> i32 {
+    grouped("ncclCommDestroy", &mut |sim| {
+        if comm == 0 {
+            return Ok(());
+        }
+        claim(sim, comm)?;
+        if !ready(sim, comm)?.finalized {
+            // It finalizes by itself, and blocks whatever the configuration says.
+            sim.comm(comm).nonblocking = false;
+            sim.group().finalizing.push(comm);
+        }
+        sim.group().closing.push(comm);
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclCommAbort(comm: Handle) -> i32 {
+    grouped("ncclCommAbort", &mut |sim| {
+        if comm == 0 {
+            return Ok(());
+        }
+        claim(sim, comm)?;
+        sim.abort_comm(comm);
+        if sim.knobs.get(Knob::NcclVersion) >= GROUPED_ABORT {
+            sim.group().closing.push(comm);
+        } else {
+            close(sim, comm);
+        }
+        Ok(())
+    })
+}
