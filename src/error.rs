@@ -1,5 +1,6 @@
 //! The crate's one error type.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ struct Inner {
     kind: ErrorKind,
     message: String,
     ranks: Vec<usize>,
+    vendor_code: Option<i32>,
     source: Option<Box<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -46,11 +48,13 @@ pub enum ErrorKind {
     Unsupported,
     /// A launched closure panicked or returned an error.
     LaunchFailed,
+    /// An accelerator's driver or library reported an error: see [`Error::vendor_code`].
+    DeviceFailed,
 }
 
 impl ErrorKind {
     /// Every kind. Its position here is its number on the wire, so new ones go last.
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::InvalidArgument,
         Self::Mismatch,
         Self::WaitElapsed,
@@ -60,6 +64,7 @@ impl ErrorKind {
         Self::Unavailable,
         Self::Unsupported,
         Self::LaunchFailed,
+        Self::DeviceFailed,
     ];
 }
 
@@ -74,6 +79,12 @@ impl Error {
     /// They are numbered as in the group where the failure began. Empty if no rank is to blame.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
+    }
+
+    /// The status that a vendor's driver or library returned, if that is the cause. The message
+    /// names the function.
+    pub fn vendor_code(&self) -> Option<i32> {
+        self.0.vendor_code
     }
 
     /// The message, cut short enough to fit any frame or socket buffer.
@@ -94,7 +105,7 @@ impl Error {
         let mut ranks = Vec::from_iter(ranks);
         ranks.sort_unstable();
         ranks.dedup();
-        Self(Arc::new(Inner { kind, message: message.into(), ranks, source: None }))
+        Self(Arc::new(Inner { kind, message: message.into(), ranks, vendor_code: None, source: None }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -112,8 +123,39 @@ impl Error {
             kind: ErrorKind::LaunchFailed,
             message: format!("a launched closure failed: {source}"),
             ranks: Vec::new(),
+            vendor_code: None,
             source: Some(source),
         }))
+    }
+
+    /// A launched closure panicked with `payload`.
+    pub(crate) fn panic(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<&str>().copied();
+        let text = text.or(payload.downcast_ref::<String>().map(|text| &**text));
+        let message = format!("a launched closure panicked: {}", text.unwrap_or("(no message)"));
+        Self::new(ErrorKind::LaunchFailed, message)
+    }
+
+    /// A vendor's `function` returned `code`, which it explains as `text`.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) fn vendor(function: &str, code: i32, text: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::DeviceFailed, format!("{function} failed with code {code}: {text}"))
+            .with_code(Some(code))
+    }
+
+    /// The same fault in other words.
+    pub(crate) fn reworded(&self, kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self::blaming(kind, self.ranks().to_vec(), message.to_string()).with_code(self.vendor_code())
+    }
+
+    /// The same fault as that of `rank`, which is called `name`.
+    pub(crate) fn on_rank(&self, rank: usize, name: &str) -> Self {
+        Self::blaming(self.kind(), [rank], format!("on {name}, {self}")).with_code(self.vendor_code())
+    }
+
+    fn with_code(mut self, code: Option<i32>) -> Self {
+        Arc::get_mut(&mut self.0).expect("the error is new").vendor_code = code;
+        self
     }
 }
 
@@ -141,20 +183,21 @@ impl std::error::Error for Error {
 pub(crate) struct WireError {
     kind: u8,
     ranks: Vec<usize>,
+    vendor_code: Option<i32>,
     message: String,
 }
 
 impl From<&Error> for WireError {
     fn from(error: &Error) -> Self {
         let (kind, ranks) = (error.kind() as u8, error.ranks().to_vec());
-        Self { kind, ranks, message: error.brief().to_owned() }
+        Self { kind, ranks, vendor_code: error.vendor_code(), message: error.brief().to_owned() }
     }
 }
 
 impl From<WireError> for Error {
     fn from(wire: WireError) -> Self {
         let kind = ErrorKind::ALL.get(usize::from(wire.kind)).copied();
-        Self::blaming(kind.unwrap_or(ErrorKind::PeerLost), wire.ranks, wire.message)
+        Self::blaming(kind.unwrap_or(ErrorKind::PeerLost), wire.ranks, wire.message).with_code(wire.vendor_code)
     }
 }
 

@@ -54,14 +54,17 @@ mod reduce;
 mod rendezvous;
 mod runtime;
 mod sched;
+mod timeline;
 mod transport;
 
+#[cfg(feature = "cuda")]
+pub use cudarc;
 pub use half;
 
 pub use crate::backend::host::{OpRecord, OpState};
 pub use crate::call::OpKind;
 pub use crate::device::{
-    AnySliceMut, Buffer, Capabilities, Device, EventManager, LaunchArgs, Slice, SliceMut, Stream,
+    AnySliceMut, Buffer, Capabilities, Device, EventManager, LaunchArgs, Slice, SliceMut, Stream, native,
 };
 pub use crate::element::{Element, ElementType, ReduceOp};
 pub use crate::error::{Error, ErrorKind, Result};

@@ -63,6 +63,16 @@ pub(crate) fn detach<T: Send + 'static>(
     }
 }
 
+/// Runs `call` on a thread that may block. It goes on if the returned future is dropped.
+pub(crate) fn unblock<T: Send + 'static>(
+    call: impl FnOnce() -> Result<T> + Send + 'static,
+) -> impl Future<Output = Result<T>> + Send + 'static {
+    detach(async {
+        let panicked = |_| Error::new(ErrorKind::Unavailable, "a blocking call panicked");
+        tokio::task::spawn_blocking(call).await.map_err(panicked)?
+    })
+}
+
 /// Waits for `duration`, on any executor.
 pub(crate) async fn sleep(duration: Duration) -> Result<()> {
     let timer = {

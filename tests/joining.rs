@@ -341,7 +341,8 @@ fn the_start_up_deadline_covers_a_meeting_that_nobody_serves() {
 
 #[cfg(target_os = "linux")]
 mod listening {
-    use std::collections::BTreeSet;
+    use std::collections::{BTreeSet, HashMap};
+    use std::sync::{Arc, Mutex};
     use std::net::IpAddr;
     use std::{fs, thread};
 
@@ -373,49 +374,61 @@ mod listening {
         SocketAddr::new(ip, u16::from_str_radix(port, 16).unwrap())
     }
 
-    /// Starts all ranks but the last, and watches what they listen on: until each of them has a
-    /// listener and rank 0 has `of_first`, and again once the group is complete.
-    fn assert_loopback_only(program: impl Fn(usize) -> Program, of_first: usize) {
-        let spawn = |rank| program(rank).env("ASYNC_CCL_TRANSPORT", "tcp").spawn(rank);
-        let mut ranks = vec![spawn(0), spawn(1)];
-        let count = |id| {
-            let listeners = listeners(id);
-            assert!(listeners.iter().all(|address| address.ip().is_loopback()), "{listeners:?}");
-            listeners.len()
-        };
+    /// How many listeners process `id` has, all of which must be on loopback.
+    fn count_on_loopback(id: u32) -> usize {
+        let listeners = listeners(id);
+        assert!(listeners.iter().all(|address| address.ip().is_loopback()), "{listeners:?}");
+        listeners.len()
+    }
+
+    #[test]
+    fn the_store_of_a_job_from_the_environment_listens_on_loopback_only() {
+        let program = Program::new(async |_| drop(join_from_env().await));
+        let port = ReservedPort::new();
+        let mut first = port.launch(&program, 0, 2).spawn(0);
         let start = std::time::Instant::now();
-        while count(ranks[0].id()) < of_first || count(ranks[1].id()) == 0 {
-            assert!(start.elapsed() < PATIENCE, "the ranks never listened");
+        while count_on_loopback(first.id()) == 0 {
+            assert!(start.elapsed() < PATIENCE, "rank 0 never listened");
             thread::sleep(Duration::from_millis(5));
         }
-        ranks.push(spawn(2));
-        for rank in &ranks {
-            rank.expect("joined");
-            count(rank.id());
+        port.launch(&program, 1, 2).spawn(1).finish();
+        first.finish();
+    }
+
+    #[test]
+    fn the_store_of_a_unique_id_listens_on_loopback_only() {
+        let program = Program::new(async |_| {
+            let _id = UniqueId::new().unwrap();
+            assert_eq!(count_on_loopback(std::process::id()), 1);
+        });
+        program.spawn("the id's maker").finish();
+    }
+
+    /// A rank listens from just before it publishes its address until it is connected.
+    #[test]
+    fn ranks_on_one_host_listen_on_loopback_only() {
+        #[derive(Default)]
+        struct Watching(Mutex<(HashMap<String, Vec<u8>>, usize)>);
+
+        impl Store for Watching {
+            fn set(&self, key: &str, value: &[u8]) -> std::io::Result<()> {
+                let (table, most) = &mut *self.0.lock().unwrap();
+                *most = count_on_loopback(std::process::id()).max(*most);
+                table.insert(key.into(), value.into());
+                Ok(())
+            }
+
+            fn get(&self, key: &str) -> std::io::Result<Option<Vec<u8>>> {
+                Ok(self.0.lock().unwrap().0.get(key).cloned())
+            }
         }
-    }
 
-    #[test]
-    fn a_job_from_the_environment_listens_on_loopback_only() {
-        let program = Program::new(async |parent| {
-            let _world = join_from_env().await;
-            parent.say("joined");
-            parent.hear();
+        let program = Program::new(async |_| {
+            let store = Arc::new(Watching::default());
+            let ranks = [0, 1].map(|rank| join(builder().store(store.clone(), rank, 2)));
+            futures::future::try_join_all(ranks).await.unwrap();
+            assert_eq!(store.0.lock().unwrap().1, 2);
         });
-        let port = ReservedPort::new();
-        assert_loopback_only(|rank| port.launch(&program, rank, 3), 2);
-    }
-
-    #[test]
-    fn a_job_from_a_unique_id_listens_on_loopback_only() {
-        let program = Program::new(async |parent| {
-            let _world = join(builder().unique_id(variable("ID"), parent.case(), 3)).await.unwrap();
-            parent.say("joined");
-            parent.hear();
-        });
-        let id = UniqueId::new().unwrap();
-        let own = listeners(std::process::id());
-        assert!(!own.is_empty() && own.iter().all(|address| address.ip().is_loopback()), "{own:?}");
-        assert_loopback_only(|rank| program.env("ID", &id).case(rank), 1);
+        program.spawn("two ranks").finish();
     }
 }

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::native::DevicePtr;
 use super::{Buffer, Slice, SliceMut};
 use crate::element::Element;
 use crate::memory::Region;
@@ -22,6 +23,9 @@ impl<A: Capture> LaunchArgs for A {}
 /// What the closure gets for the arguments `A`.
 pub(super) type Views<'a, A> = <<A as Capture>::Captured as Captured>::View<'a>;
 
+/// What the closure of a native launch gets for them.
+pub(super) type Pointers<A> = <<A as Capture>::Captured as Captured>::Pointers;
+
 /// Arguments, while they are borrowed.
 pub trait Capture {
     type Captured: Captured;
@@ -33,10 +37,14 @@ pub trait Capture {
 /// Arguments, while they wait in a queue.
 pub trait Captured: Send + 'static {
     type View<'a>;
+    type Pointers;
+
+    fn pointers(self) -> Self::Pointers;
 
     /// # Safety
     ///
-    /// For all of `'a`, the task that holds the captured accesses is ready and has not retired.
+    /// The memory is the host's. For all of `'a`, the task that holds the captured accesses is
+    /// ready and has not retired.
     unsafe fn view<'a>(self) -> Self::View<'a>;
 }
 
@@ -70,6 +78,11 @@ impl<T: Element> Capture for SliceMut<'_, T> {
 
 impl<T: Element> Captured for Shared<T> {
     type View<'a> = &'a [T];
+    type Pointers = DevicePtr<T>;
+
+    fn pointers(self) -> DevicePtr<T> {
+ DevicePtr::new(self.0)
+ }
 
     unsafe fn view<'a>(self) -> &'a [T] {
         // SAFETY: the running task reads this range of a `Buffer<T>`, so nothing writes to it.
@@ -79,6 +92,11 @@ impl<T: Element> Captured for Shared<T> {
 
 impl<T: Element> Captured for Exclusive<T> {
     type View<'a> = &'a mut [T];
+    type Pointers = DevicePtr<T>;
+
+    fn pointers(self) -> DevicePtr<T> {
+ DevicePtr::new(self.0)
+ }
 
     unsafe fn view<'a>(self) -> &'a mut [T] {
         // SAFETY: the running task writes this range of a `Buffer<T>`, so no other task touches
@@ -113,6 +131,9 @@ impl<A: Capture> Capture for Vec<A> {
 
 impl<C: Captured> Captured for Vec<C> {
     type View<'a> = Vec<C::View<'a>>;
+ type Pointers = Vec<C::Pointers>;
+
+ fn pointers(self) -> Self::Pointers { self.into_iter().map(C::pointers).collect() }
 
     unsafe fn view<'a>(self) -> Self::View<'a> {
         // SAFETY: the caller's promise covers every part.
@@ -128,6 +149,9 @@ impl Capture for () {
 
 impl Captured for () {
     type View<'a> = ();
+ type Pointers = ();
+
+ fn pointers(self) {}
 
     unsafe fn view<'a>(self) -> Self::View<'a> {}
 }
@@ -152,6 +176,12 @@ macro_rules! tuples {
         #[allow(non_snake_case)]
         impl<$($part: Captured),+> Captured for ($($part,)+) {
             type View<'a> = ($($part::View<'a>,)+);
+            type Pointers = ($($part::Pointers,)+);
+
+            fn pointers(self) -> Self::Pointers {
+                let ($($part,)+) = self;
+                ($($part.pointers(),)+)
+            }
 
             unsafe fn view<'a>(self) -> Self::View<'a> {
                 let ($($part,)+) = self;

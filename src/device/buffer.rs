@@ -6,10 +6,11 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use super::{Device, Slice, SliceMut};
+use crate::backend::vendor::{Accelerator, transfer};
 use crate::element::Element;
-use crate::error::Result;
-use crate::memory::{self, Region};
-use crate::runtime::block_on;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{self, Location, Owner, Region};
+use crate::runtime::{self, block_on};
 use crate::sched::{Contents, Mode, Storage};
 
 /// An array on a device, which remembers the ranges that queued work reads and writes.
@@ -26,7 +27,7 @@ use crate::sched::{Contents, Mode, Storage};
 /// b.fill(data.slice_mut(2..), 2); // runs beside the first
 /// a.launch(&mut data, |data| data.reverse()); // waits for both
 /// assert_eq!(data.blocking_into_vec()?, [2, 2, 1, 1]);
-/// # async_ccl::Result::Ok(())
+/// # Ok::<(), async_ccl::Error>(())
 /// ```
 ///
 /// # Failure
@@ -45,16 +46,43 @@ pub struct Buffer<T> {
 }
 
 impl<T: Element> Buffer<T> {
-    fn new(storage: Arc<Storage>) -> Self {
-        Self { storage, device: Device::host(), element: PhantomData }
+    fn new(device: Device, storage: Arc<Storage>) -> Self {
+        Self { storage, device, element: PhantomData }
     }
 
-    /// Allocates zeros and lets `init` write to them.
-    pub(super) fn allocate(len: usize, init: impl FnOnce(&mut [T])) -> Result<Self> {
-        let (region, owner) = memory::zeros::<T>(len)?;
-        // SAFETY: the memory is new, aligned for `T` and kept alive by `owner`.
-        init(unsafe { region.as_mut_slice() });
-        Ok(Self::new(Storage::new(region, Some(owner))))
+    /// A buffer of memory on `device`, which `owner` keeps alive.
+    pub(super) fn own(device: &Device, (region, owner): (Region, Owner)) -> Self {
+        Self::new(device.clone(), Storage::new(region, device.location(), Some(owner)))
+    }
+
+    pub(super) fn zeros(device: &Device, len: usize) -> Result<Self> {
+        let Some(accelerator) = device.accelerator() else {
+            return Ok(Self::own(device, memory::zeros::<T>(len)?));
+        };
+        let memory = Self::allocate(accelerator, len)?;
+        // SAFETY: the memory is new.
+        unsafe { accelerator.fill(memory.0, &[0]) }?;
+        Ok(Self::own(device, memory))
+    }
+
+    pub(super) fn upload(device: &Device, data: &[T]) -> Result<Self> {
+        let memory = match device.accelerator() {
+            Some(accelerator) => Self::allocate(accelerator, data.len())?,
+            None => memory::zeros::<T>(data.len())?,
+        };
+        let data = Region::of(bytemuck::cast_slice(data));
+        // SAFETY: the memory is new, and as long as the borrowed data.
+        unsafe { transfer((memory.0, device.accelerator()), (data, None)) }?;
+        Ok(Self::own(device, memory))
+    }
+
+    fn allocate(device: &'static Accelerator, len: usize) -> Result<(Region, Owner)> {
+        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
+        let bytes = bytes.ok_or_else(|| Error::new(ErrorKind::Unavailable, "that is too many"));
+        bytes.and_then(|bytes| device.allocate(bytes)).map_err(|cause| {
+            let what = format_args!("{len} x {} on {}", T::TYPE, device.location);
+            cause.reworded(cause.kind(), format_args!("cannot allocate {what}: {cause}"))
+        })
     }
 
     /// Treats `data` as a buffer during `use_it`, then blocks until the work on it has retired.
@@ -68,7 +96,8 @@ impl<T: Element> Buffer<T> {
             }
         }
 
-        use_it(Scope(Self::new(Storage::new(Region::of_mut(data), None))).0.slice_mut(..))
+        let storage = Storage::new(Region::of_mut(data), Location::Host, None);
+ use_it(Scope(Self::new(Device::host(), storage)).0.slice_mut(..))
     }
 
     /// The number of elements.
@@ -107,22 +136,41 @@ impl<T: Element> Buffer<T> {
     }
 
     /// Waits for the queued work that writes to the buffer, then shows its contents.
+    ///
+    /// # Errors
+    ///
+    /// The cause of a failure mark; or `InvalidArgument`, if the buffer is not on the host.
     pub async fn read(&self) -> Result<&[T]> {
-        let region = self.settled(Mode::Read).await?;
+        self.check_on_host()?;
+ let region = self.settled(Mode::Read).await?;
         // SAFETY: every writer has retired, and queuing another needs `&mut self`.
         Ok(unsafe { region.as_slice() })
     }
 
-    /// Waits for all queued work on the buffer, then lends its contents.
+    /// Waits for all queued work on the buffer, then lends its contents. It fails as
+    /// [`read`](Self::read) does.
     pub async fn write(&mut self) -> Result<&mut [T]> {
-        let region = self.settled(Mode::Write).await?;
+        self.check_on_host()?;
+ let region = self.settled(Mode::Write).await?;
         // SAFETY: every access has retired, and queuing another needs `self`.
         Ok(unsafe { region.as_mut_slice() })
     }
 
-    /// Waits for the queued work that writes to the buffer, then copies its contents.
+    /// Waits for the queued work that writes to the buffer, then copies its contents from any
+    /// device.
     pub async fn to_vec(&self) -> Result<Vec<T>> {
-        Ok(self.read().await?.to_vec())
+        let Some(device) = self.device.accelerator() else { return Ok(self.read().await?.to_vec()) };
+        self.settled(Mode::Read).await?;
+        // The task must be finished, so it is made only once there is a runtime to do that.
+        runtime::handle()?;
+        let task = Slice::from(self).0.claim(Mode::Read);
+        runtime::unblock(move || {
+            // SAFETY: the ready task reads the buffer.
+            let data = unsafe { download(task.region(0), device) };
+            task.finish(Ok(()));
+            data
+        })
+        .await
     }
 
     /// Waits for all queued work on the buffer, then gives up its contents. An adopted `Vec` comes
@@ -132,12 +180,21 @@ impl<T: Element> Buffer<T> {
     ///
     /// The cause of a failure mark. To keep the contents in that case, call
     /// [`clear_failure`](Self::clear_failure) first.
-    pub async fn into_vec(mut self) -> Result<Vec<T>> {
-        self.write().await?;
-        match self.storage.take_owner().map(|owner| owner.downcast::<Vec<T>>()) {
-            Some(Ok(adopted)) => Ok(*adopted),
-            _owner => self.to_vec().await,
+    pub async fn into_vec(self) -> Result<Vec<T>> {
+        if self.device.accelerator().is_some() {
+            return self.to_vec().await;
         }
+        let (region, owner) = self.into_parts().await?;
+        match owner.map(|owner| owner.downcast::<Vec<T>>()) {
+            Some(Ok(adopted)) => Ok(*adopted),
+            // SAFETY: this is host memory that the owner keeps alive, and nothing else has it.
+            _owner => Ok(unsafe { region.as_slice() }.to_vec()),
+        }
+    }
+
+    /// Waits for all queued work on the buffer, then gives up its memory.
+    pub(crate) async fn into_parts(self) -> Result<(Region, Option<Owner>)> {
+        Ok((self.settled(Mode::Write).await?, self.storage.take_owner()))
     }
 
     /// Waits for all queued work on the buffer, removes its failure marks, and says whether the
@@ -177,6 +234,16 @@ impl<T: Element> Buffer<T> {
         block_on(self.clear_failure())
     }
 
+    fn check_on_host(&self) -> Result<()> {
+        match self.device.accelerator() {
+            None => Ok(()),
+            Some(_) => Err(Error::invalid(format!(
+                "the host cannot touch the memory of {}: use `to_vec` or `Stream::copy`",
+                self.device
+            ))),
+        }
+    }
+
     async fn settled(&self, mode: Mode) -> Result<Region> {
         self.storage.quiesce(mode).await;
         let region = self.storage.region();
@@ -185,11 +252,21 @@ impl<T: Element> Buffer<T> {
     }
 }
 
+/// # Safety
+///
+/// `region` is live memory of `device`, to which nothing writes.
+unsafe fn download<T: Element>(region: Region, device: &'static Accelerator) -> Result<Vec<T>> {
+    let mut data = bytemuck::try_zeroed_vec(region.len() / size_of::<T>()).map_err(|()| {
+        Error::new(ErrorKind::Unavailable, format!("the host lacks {} bytes", region.len()))
+    })?;
+    // SAFETY: the caller's promise, and the vector is new.
+    unsafe { transfer((Region::of_mut(&mut data), None), (region, Some(device))) }.map(|()| data)
+}
+
 /// Adopts the vector as a host buffer, without a copy.
 impl<T: Element> From<Vec<T>> for Buffer<T> {
     fn from(data: Vec<T>) -> Self {
-        let (region, owner) = memory::adopt(data);
-        Self::new(Storage::new(region, Some(owner)))
+        Self::own(&Device::host(), memory::adopt(data))
     }
 }
 

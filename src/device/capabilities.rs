@@ -1,5 +1,6 @@
 //! What a device's back end offers.
 
+use crate::backend::vendor::Features;
 use crate::call::OpKind;
 use crate::element::{ElementType, ReduceOp};
 
@@ -12,50 +13,37 @@ use crate::element::{ElementType, ReduceOp};
 /// assert!(!host.supports_reduction(ElementType::I32, ReduceOp::Avg));
 /// ```
 #[derive(Clone, Debug)]
-pub struct Capabilities {
-    pub(crate) backend: &'static str,
-    version: &'static str,
-    max_count: usize,
-    has_tags: bool,
-    operations: &'static [OpKind],
-}
+pub struct Capabilities(pub(super) Option<&'static Features>);
 
 impl Capabilities {
-    pub(super) const HOST: Self = Self {
-        backend: "host",
-        version: env!("CARGO_PKG_VERSION"),
-        max_count: isize::MAX as usize,
-        has_tags: true,
-        operations: OpKind::ALL,
-    };
-
-    /// The name of the back end that runs collectives.
-    pub fn backend(&self) -> &str {
-        self.backend
+    /// The name of the back end that runs collectives: `host`, or a library such as `nccl`.
+    pub fn backend(&self) -> &'static str {
+        self.0.map_or("host", |library| library.name)
     }
 
     /// The back end's version. For the host it is this crate's.
     pub fn version(&self) -> &str {
-        self.version
+        self.0.map_or(env!("CARGO_PKG_VERSION"), |library| &library.version)
     }
 
     /// The most elements that one call may move, memory permitting.
     pub fn max_count(&self) -> usize {
-        self.max_count
+        self.0.map_or(isize::MAX as usize, |library| library.max_count)
     }
 
     /// Whether messages with different tags may be received in another order than they were sent.
     pub fn has_tags(&self) -> bool {
-        self.has_tags
+        self.0.is_none()
     }
 
     /// Whether operations of this kind are offered.
     pub fn supports(&self, kind: OpKind) -> bool {
-        self.operations.contains(&kind)
+        // What a library lacks is built from what it has.
+ OpKind::ALL.contains(&kind)
     }
 
     /// Whether elements of this type can be reduced with `op`.
     pub fn supports_reduction(&self, element: ElementType, op: ReduceOp) -> bool {
-        op.applies_to(element)
+        self.0.map_or(op.applies_to(element), |library| library.reductions.contains(&(element, op)))
     }
 }

@@ -1,10 +1,13 @@
 //! Positions in streams.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use super::stream::wait_for_launch;
 use super::{Device, Stream};
+use crate::backend::vendor::Flight;
 use crate::error::{Error, Result};
 use crate::runtime::block_on;
 use crate::sched::{Milestone, Node, Reached, within};
@@ -25,13 +28,13 @@ use crate::sched::{Milestone, Node, Reached, within};
 ///
 /// produced.blocking_wait_timeout(Duration::from_secs(30))?;
 /// println!("producing took {:?}", produced.elapsed_since(&start)?);
-/// # async_ccl::Result::Ok(())
+/// # Ok::<(), async_ccl::Error>(())
 /// ```
 ///
 /// The event is created by its first [`record`](Self::record), and belongs to that device from
 /// then on. Before that, every use is [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
 /// Blocking and waiting refer to the last record at the time; a later one does not move them.
-/// An event fails only if its stream has.
+/// An event fails only if its stream or its device has.
 #[derive(Default)]
 pub struct EventManager {
     last: Option<Record>,
@@ -40,7 +43,13 @@ pub struct EventManager {
 struct Record {
     device: Device,
     marker: Arc<Node>,
-    reached_at: Arc<OnceLock<Instant>>,
+    clock: Clock,
+}
+
+/// What tells when the stream reached the event.
+enum Clock {
+    Host(Arc<OnceLock<Instant>>),
+    Device(Arc<Flight>),
 }
 
 impl EventManager {
@@ -71,18 +80,25 @@ impl EventManager {
                 "an event of {own} cannot be recorded on {device}"
             )));
         }
-        let reached_at = Arc::new(OnceLock::new());
-        let clock = reached_at.clone();
-        let marker = stream.order.mark(move || _ = clock.set(Instant::now()));
-        self.last = Some(Record { device, marker, reached_at });
+        let (marker, clock) = match stream.queue() {
+            Some(queue) => {
+                let (marker, flight) = stream.record(queue, true);
+                (marker, Clock::Device(flight))
+            }
+            None => {
+                let time = Arc::new(OnceLock::new());
+                let clock = Clock::Host(time.clone());
+                (stream.order.mark(move || _ = time.set(Instant::now())), clock)
+            }
+        };
+        self.last = Some(Record { device, marker, clock });
         Ok(())
     }
 
-    /// Makes the work that is queued on `stream` from now on wait for the event. The calling
-    /// thread does not wait.
+    /// Makes the work that is queued on `stream` from now on wait for the event, as
+    /// [`Work::block`](crate::Work::block) does. The stream may be of any device.
     pub fn block(&self, stream: &Stream) -> Result<()> {
-        stream.order.block_on(self.recorded()?.marker.clone());
-        Ok(())
+        stream.block_on(self.recorded()?.marker.clone())
     }
 
     /// Whether the stream has reached the event.
@@ -118,20 +134,46 @@ impl EventManager {
         block_on(self.wait_timeout(timeout))
     }
 
-    /// The time from `start` to this event, or zero if this one came first.
+    /// The time from `start` to this event, or zero if this one came first. A device
+    /// whose events have no clock gives the time between the host's seeing them.
     ///
     /// # Errors
     ///
-    /// Unless both events have been reached.
+    /// Unless both events are of one device and have been reached.
     pub fn elapsed_since(&self, start: &EventManager) -> Result<Duration> {
-        Ok(self.reached_at()?.saturating_duration_since(start.reached_at()?))
+        let unreached = || Error::invalid("an event has no time until its stream reaches it");
+        if !(start.query()? && self.query()?) {
+            return Err(unreached());
+        }
+        let (start, end) = (start.recorded()?, self.recorded()?);
+        let elapsed = match (&start.clock, &end.clock) {
+            (Clock::Host(start), Clock::Host(end)) => {
+                end.get().zip(start.get()).map(|(end, start)| Ok(end.duration_since(*start)))
+            }
+            (Clock::Device(earlier), Clock::Device(later)) if start.device == end.device => {
+                later.time_since(earlier)
+            }
+            _ => Some(Err(Error::invalid(format!(
+                "events of {} and {} share no clock",
+                start.device, end.device
+            )))),
+        };
+        elapsed.ok_or_else(unreached)?
     }
 
-    fn reached_at(&self) -> Result<Instant> {
-        let reached = self.query()?;
-        let time = self.recorded()?.reached_at.get().filter(|_| reached);
-        time.copied()
-            .ok_or_else(|| Error::invalid("an event has no time until its stream reaches it"))
+    /// The vendor's event for the last record, to wait on or to query. It is valid until the next
+    /// record or the drop. This blocks until the vendor has the record in its queue.
+    ///
+    /// # Errors
+    ///
+    /// For an event of the host, which has no such handle.
+    pub fn blocking_as_raw(&self) -> Result<*mut c_void> {
+        let Record { marker, clock, .. } = self.recorded()?;
+        let Clock::Device(flight) = clock else {
+            return Err(Error::invalid("an event of the host has no vendor's handle"));
+        };
+        wait_for_launch(marker.clone())?;
+        flight.raw_event().map(|raw| raw.0).ok_or_else(|| Error::invalid("the record has failed"))
     }
 
     fn recorded(&self) -> Result<&Record> {

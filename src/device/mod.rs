@@ -4,10 +4,12 @@ mod args;
 mod buffer;
 mod capabilities;
 mod event;
+pub mod native;
 mod slice;
 mod stream;
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
 pub use self::args::LaunchArgs;
@@ -17,8 +19,11 @@ pub use self::event::EventManager;
 pub(crate) use self::slice::RawSlice;
 pub use self::slice::{AnySliceMut, Slice, SliceMut};
 pub use self::stream::Stream;
+use crate::backend::vendor::{Accelerator, OwnedStream};
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Location;
+use crate::sched::Access;
 
 /// Where buffers live and work runs.
 ///
@@ -28,29 +33,31 @@ use crate::error::{Error, ErrorKind, Result};
 /// assert_eq!(device, Device::host());
 /// let weights = device.upload(&[0.5f32, 1.5])?;
 /// assert_eq!(weights.blocking_to_vec()?, [0.5, 1.5]);
-/// # async_ccl::Result::Ok(())
+/// # Ok::<(), async_ccl::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Device(Kind);
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Kind {
-    Host,
-}
+#[derive(Clone)]
+pub struct Device(Option<&'static Accelerator>);
 
 impl Device {
     /// The CPU and its memory.
     pub const fn host() -> Self {
-        Self(Kind::Host)
+        Self(None)
     }
 
-    /// The NVIDIA GPU with this index.
+    /// The NVIDIA GPU with this index. The first call loads the driver and NCCL, which blocks.
+    ///
+    /// NCCL is where `ASYNC_CCL_NCCL_PATH` says; or else where the system's loader finds it, or in
+    /// NVIDIA's Python wheel.
     ///
     /// # Errors
     ///
-    /// Always [`ErrorKind::Unavailable`]: this version has no CUDA back end.
+    /// [`ErrorKind::Unavailable`], saying what was tried, without that GPU, a driver for CUDA 12,
+    /// NCCL 2.17 or the `cuda` feature.
     pub fn cuda(index: usize) -> Result<Self> {
-        Err(no_backend("cuda", index))
+        #[cfg(feature = "cuda")]
+        return crate::backend::cuda::open(index).map(|device| Self(Some(device)));
+        #[cfg(not(feature = "cuda"))]
+        Err(not_built(Location::Cuda(index)))
     }
 
     /// The Kunlunxin XPU with this index.
@@ -59,7 +66,7 @@ impl Device {
     ///
     /// Always [`ErrorKind::Unavailable`]: this version has no XPU back end.
     pub fn xpu(index: usize) -> Result<Self> {
-        Err(no_backend("xpu", index))
+        Err(not_built(Location::Xpu(index)))
     }
 
     /// The Ascend NPU with this index.
@@ -68,15 +75,15 @@ impl Device {
     ///
     /// Always [`ErrorKind::Unavailable`]: this version has no NPU back end.
     pub fn npu(index: usize) -> Result<Self> {
-        Err(no_backend("npu", index))
+        Err(not_built(Location::Npu(index)))
     }
 
-    /// Makes a new stream. On the host each stream has a thread of its own.
+    /// Makes a new stream. Each has a thread of its own, or two on an accelerator.
     pub fn stream(&self) -> Result<Stream> {
-        Stream::new(self.clone())
+        Stream::new(self.clone(), self.0.map(OwnedStream::create).transpose()?)
     }
 
-    /// Allocates a buffer of `len` zeros.
+    /// Allocates a buffer of `len` zeros. This blocks until they are written.
     ///
     /// Ranks on the same host read such a buffer in place, so large collectives on it are faster
     /// than on an adopted `Vec`.
@@ -85,30 +92,76 @@ impl Device {
     ///
     /// [`ErrorKind::Unavailable`] if the device does not have that much memory.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::allocate(len, |_| ())
+        Buffer::zeros(self, len)
     }
 
     /// Allocates a buffer as [`zeros`](Self::zeros) does, holding a copy of `data`.
     pub fn upload<T: Element>(&self, data: &[T]) -> Result<Buffer<T>> {
-        Buffer::allocate(data.len(), |contents| contents.copy_from_slice(data))
+        Buffer::upload(self, data)
     }
 
     /// What groups on this device can do.
     pub fn capabilities(&self) -> Capabilities {
-        Capabilities::HOST
+        Capabilities(self.0.map(|device| device.library.features()))
+    }
+
+    /// What the device is, for people: an accelerator's model and its driver's version.
+    pub fn description(&self) -> String {
+        self.0.map_or_else(|| "the host".into(), |device| device.runtime.description())
+    }
+
+    pub(crate) fn accelerator(&self) -> Option<&'static Accelerator> {
+        self.0
+    }
+
+    /// The accelerator, which `what` needs.
+    pub(crate) fn require_accelerator(&self, what: &str) -> Result<&'static Accelerator> {
+        self.0.ok_or_else(|| Error::invalid(format!("{what} needs an accelerator, not the host")))
+    }
+
+    #[inline]
+    pub(crate) fn location(&self) -> Location {
+        self.0.map_or(Location::Host, |device| device.location)
+    }
+
+    /// Checks that all of `accesses` are to this device's memory.
+    #[inline]
+    pub(crate) fn check_holds(&self, accesses: &[Access]) -> Result<()> {
+        match accesses.iter().map(Access::location).find(|&found| found != self.location()) {
+            Some(found) => Err(Error::invalid(format!("a buffer is on {found}, but must be on {self}"))),
+            None => Ok(()),
+        }
     }
 }
 
-fn no_backend(name: &str, index: usize) -> Error {
-    let message = format!("{name}:{index} is unavailable: this version has only the host back end");
+fn not_built(location: Location) -> Error {
+    let message = format!("{location} is unavailable: this build of async-ccl lacks its back end");
     Error::new(ErrorKind::Unavailable, message)
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.location() == other.location()
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.location().hash(state);
+    }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Kind::Host => f.pad("cpu"),
-        }
+        self.location().fmt(f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
     }
 }
 
@@ -140,7 +193,7 @@ mod tests {
             assert_eq!(text.parse::<Device>().unwrap().to_string(), "cpu");
         }
         let kind = |text: &str| text.parse::<Device>().unwrap_err().kind();
-        assert_eq!(["cuda", "XPU: 1", "npu:7"].map(kind), [ErrorKind::Unavailable; 3]);
+        assert_eq!(["cuda:999", "XPU: 999", "npu:999"].map(kind), [ErrorKind::Unavailable; 3]);
         assert_eq!(
             ["", "gpu", "cuda:", "cuda:-1", "cpu:1"].map(kind),
             [ErrorKind::InvalidArgument; 5]

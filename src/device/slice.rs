@@ -8,15 +8,18 @@ use std::marker::PhantomData;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 
+use smallvec::smallvec;
+
 use super::{Buffer, Device};
+use crate::call::OpKind;
 use crate::element::{Element, ElementType};
-use crate::sched::{Access, Mode, Storage};
+use crate::sched::{Access, Mode, Storage, Task};
 
 /// A range of a buffer, with its element type as a value.
 #[derive(Clone, Copy)]
 pub(crate) struct RawSlice<'a> {
     storage: &'a Arc<Storage>,
-    device: &'a Device,
+    pub(super) device: &'a Device,
     pub(crate) element: ElementType,
     /// In elements, like `len`.
     start: usize,
@@ -49,6 +52,11 @@ impl RawSlice<'_> {
         Access::new(self.storage, self.bytes(), mode)
     }
 
+    /// A task on no stream, for a range that no pending work conflicts with. So it is ready.
+    pub(crate) fn claim(self, mode: Mode) -> Task {
+        Task::new(OpKind::Copy, 0, None, smallvec![self.access(mode)], None, |_| ())
+    }
+
     fn bytes(self) -> Range<usize> {
         let size = self.element.size();
         self.start * size..(self.start + self.len) * size
@@ -73,7 +81,7 @@ pub struct Slice<'a, T>(pub(crate) RawSlice<'a>, PhantomData<&'a [T]>);
 /// let (front, back) = data.slice_mut(..).split_at_mut(2);
 /// Device::host().stream()?.copy(front.as_slice(), back);
 /// assert_eq!(data.blocking_read()?, [1, 2, 1, 2]);
-/// # async_ccl::Result::Ok(())
+/// # Ok::<(), async_ccl::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct SliceMut<'a, T>(pub(crate) RawSlice<'a>, PhantomData<&'a mut [T]>);

@@ -2,17 +2,25 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use smallvec::smallvec;
 
 use super::args::{Captured, Views};
-use super::{Device, LaunchArgs, Slice, SliceMut};
+use super::{Device, LaunchArgs, RawSlice, Slice, SliceMut};
 use crate::backend::host::Worker;
+use crate::backend::vendor::{Accelerator, Direction, Flight, OwnedStream, Queue, transfer};
 use crate::call::OpKind;
 use crate::element::Element;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::runtime::block_on;
-use crate::sched::{Accesses, Milestone, Mode, Order, Reached, Task, Work};
+use crate::sched::{Accesses, Executor, Milestone, Mode, Node, Order, Reached, Task, Work, within};
+use crate::timeline::{self, Track};
+
+/// The longest that `block` holds a thread.
+const LONGEST_BLOCK: Duration = Duration::from_secs(600);
 
 /// A queue whose work runs in order, beside that of other streams and of groups.
 ///
@@ -29,7 +37,7 @@ use crate::sched::{Accesses, Milestone, Mode, Order, Reached, Task, Work};
 /// });
 /// step.synchronize()?;
 /// assert_eq!(weights.blocking_read()?, [-1.0, 2.0]);
-/// # async_ccl::Result::Ok(())
+/// # Ok::<(), async_ccl::Error>(())
 /// ```
 ///
 /// Clones share one queue, and queued work still runs after the last is dropped.
@@ -40,12 +48,25 @@ use crate::sched::{Accesses, Milestone, Mode, Order, Reached, Task, Work};
 pub struct Stream {
     device: Device,
     pub(crate) order: Arc<Order>,
-    worker: Arc<Worker>,
+    pub(crate) track: Arc<Track>,
+    runners: Arc<Runners>,
+}
+
+struct Runners {
+    /// For what the host must do: closures, and copies to and from it.
+    worker: Worker,
+    /// For what an accelerator does by itself.
+    queue: Option<Queue>,
+    /// Whether other code has the vendor's stream.
+    is_shared: AtomicBool,
 }
 
 impl Stream {
-    pub(super) fn new(device: Device) -> Result<Self> {
-        Ok(Self { device, order: Arc::default(), worker: Arc::new(Worker::spawn()?) })
+    pub(super) fn new(device: Device, native: Option<Arc<OwnedStream>>) -> Result<Self> {
+        timeline::open()?;
+        let (worker, queue) = (Worker::spawn()?, native.map(Queue::spawn).transpose()?);
+        let runners = Arc::new(Runners { worker, queue, is_shared: AtomicBool::new(false) });
+        Ok(Self { track: Track::stream(&device), device, order: Arc::default(), runners })
     }
 
     /// The device that this stream runs on.
@@ -57,7 +78,10 @@ impl Stream {
     ///
     /// It runs after this stream's earlier work and after whatever conflicts with its arguments.
     /// If an argument holds a failed result it is not run, and fails with the same cause. A panic
-    /// is [`ErrorKind::LaunchFailed`](crate::ErrorKind::LaunchFailed).
+    /// is [`ErrorKind::LaunchFailed`].
+    ///
+    /// The closure runs on the host, on an accelerator's stream too, and takes only host buffers.
+    /// For kernels, see [`launch_native`](Self::launch_native).
     pub fn launch<A, F>(&self, args: A, closure: F) -> Work
     where
         A: LaunchArgs,
@@ -81,47 +105,80 @@ impl Stream {
     {
         let mut accesses = Accesses::new();
         let captured = args.capture(&mut accesses);
+        if let Err(error) = Device::host().check_holds(&accesses) {
+            return self.refuse(OpKind::Launch, accesses, error);
+        }
         self.submit(OpKind::Launch, accesses, move || {
-            // SAFETY: the worker calls this while the task runs. The closure takes any lifetime,
-            // so the views cannot outlive the call.
+            // SAFETY: the memory is the host's, and the worker calls this while the task runs. The
+            // closure takes any lifetime, so the views cannot outlive the call.
             closure(unsafe { captured.view() }).map_err(|error| Error::launch(error.into()))
         })
     }
 
     /// Queues a copy from `src` to `dst`, which must have the same length.
+    ///
+    /// They may be on any devices. A copy within the stream's own accelerator is left to it; any
+    /// other begins once the host has seen the earlier work finish.
     pub fn copy<'a, T: Element>(
         &self,
         src: impl Into<Slice<'a, T>>,
         dst: impl Into<SliceMut<'a, T>>,
     ) -> Work {
-        let (src, dst) = (src.into().0, dst.into().0);
+        self.copy_bytes(src.into().0, dst.into().0)
+    }
+
+    fn copy_bytes(&self, src: RawSlice<'_>, dst: RawSlice<'_>) -> Work {
         let accesses: Accesses = smallvec![src.access(Mode::Read), dst.access(Mode::Write)];
         if src.len != dst.len {
-            let task = self.task(OpKind::Copy, accesses);
-            let work = task.work();
-            task.withdraw(Error::invalid(format!(
-                "cannot copy {} elements into {}",
-                src.len, dst.len
-            )));
-            return work;
+            let error = format!("cannot copy {} elements into {}", src.len, dst.len);
+            return self.refuse(OpKind::Copy, accesses, Error::invalid(error));
         }
-        let (src, dst) = (accesses[0].region(), accesses[1].region());
-        self.submit(OpKind::Copy, accesses, move || {
+        let from = (accesses[0].region(), src.device.accelerator());
+        let to = (accesses[1].region(), dst.device.accelerator());
+        match self.queue().filter(|_| src.len > 0 && self.device.check_holds(&accesses).is_ok()) {
+            Some(queue) => {
+                let OwnedStream { device, handle, .. } = *queue.stream;
+                // SAFETY: the flight holds the stream and both ranges.
+                let copy = move || unsafe { device.runtime.copy(to.0, from.0, Direction::Within, handle) };
+                self.submit_native(queue, OpKind::Copy, accesses, copy)
+            }
             // SAFETY: the running task has both ranges, which borrowing made disjoint.
-            unsafe { dst.copy_from(src) };
+            None => self.submit(OpKind::Copy, accesses, move || unsafe { transfer(to, from) }),
+        }
+    }
+
+    /// Queues setting every element of `dst`, which may be on any device, to `value`.
+    pub fn fill<'a, T: Element>(&self, dst: impl Into<SliceMut<'a, T>>, value: T) -> Work {
+        let dst = dst.into().0;
+        if let Some(device) = dst.device.accelerator() {
+            return self.fill_on(device, dst, bytemuck::bytes_of(&value));
+        }
+        let access = dst.access(Mode::Write);
+        let dst = access.region();
+        self.submit(OpKind::Fill, smallvec![access], move || {
+            // SAFETY: the running task writes this range of a `Buffer<T>` on the host.
+            unsafe { dst.as_mut_slice() }.fill(value);
             Ok(())
         })
     }
 
-    /// Queues setting every element of `dst` to `value`.
-    pub fn fill<'a, T: Element>(&self, dst: impl Into<SliceMut<'a, T>>, value: T) -> Work {
-        let access = dst.into().0.access(Mode::Write);
-        let dst = access.region();
-        self.submit(OpKind::Fill, smallvec![access], move || {
-            // SAFETY: the running task writes this range of a `Buffer<T>`.
-            unsafe { dst.as_mut_slice() }.fill(value);
-            Ok(())
-        })
+    fn fill_on(&self, device: &'static Accelerator, dst: RawSlice<'_>, mut pattern: &[u8]) -> Work {
+        while let (front, back) = pattern.split_at(pattern.len() / 2) && front == back {
+            pattern = front;
+        }
+        let (accesses, pattern): (Accesses, _) = (smallvec![dst.access(Mode::Write)], pattern.to_vec());
+        let region = accesses[0].region();
+        let is_native = dst.len > 0 && pattern.len() <= device.runtime.max_pattern();
+        match self.queue().filter(|_| is_native && *dst.device == self.device) {
+            Some(queue) => {
+                let handle = queue.stream.handle;
+                // SAFETY: the flight holds the stream and the range.
+                let fill = move || unsafe { device.runtime.fill(region, &pattern, handle) };
+                self.submit_native(queue, OpKind::Fill, accesses, fill)
+            }
+            // SAFETY: the running task writes this range.
+            None => self.submit(OpKind::Fill, accesses, move || unsafe { device.fill(region, &pattern) }),
+        }
     }
 
     /// Waits for everything that is queued when this is first polled.
@@ -130,6 +187,7 @@ impl Stream {
     ///
     /// Only if the stream itself has failed. Each piece of work reports its own result.
     pub async fn wait(&self) -> Result<()> {
+        self.follow_other_code();
         let marker = self.order.mark(|| ());
         Reached::new(marker.clone(), Milestone::Retired).await;
         marker.check()
@@ -140,32 +198,99 @@ impl Stream {
         block_on(self.wait())
     }
 
-    fn task(&self, kind: OpKind, accesses: Accesses) -> Task {
-        self.order.task(kind, self.worker.executor(), accesses)
+    pub(super) fn queue(&self) -> Option<&Queue> {
+        self.runners.queue.as_ref()
     }
 
+    pub(super) fn share(&self) {
+        self.runners.is_shared.store(true, Relaxed);
+    }
+
+    /// Queues an event of the accelerator.
+    pub(super) fn record(&self, queue: &Queue, is_timed: bool) -> (Arc<Node>, Arc<Flight>) {
+        let task = self.order.task(OpKind::Launch, queue.executor(), Accesses::new());
+        (task.node().clone(), queue.submit(task, is_timed, || Ok(())))
+    }
+
+    /// Makes what is queued from now on come after what other code has queued, if any can.
+    pub(crate) fn follow_other_code(&self) -> Option<Arc<Node>> {
+        let queue = self.queue().filter(|_| self.runners.is_shared.load(Relaxed))?;
+        Some(self.record(queue, false).0)
+    }
+
+    /// Holds the stream behind `gate`, for other code too.
+    pub(super) fn block_on(&self, gate: Arc<Node>) -> Result<()> {
+        self.order.block_on(gate);
+        let Some(marker) = self.follow_other_code() else { return Ok(()) };
+        wait_for_launch(marker)
+    }
+
+    fn task(&self, kind: OpKind, executor: Arc<dyn Executor>, accesses: Accesses) -> Task {
+        let task = self.order.task(kind, executor, accesses);
+        task.trace(&self.track, Some(&self.track), None);
+        task
+    }
+
+    pub(super) fn refuse(&self, kind: OpKind, accesses: Accesses, error: Error) -> Work {
+        let task = self.task(kind, self.runners.worker.executor(), accesses);
+        let work = task.work();
+        task.withdraw(error);
+        work
+    }
+
+    /// Has the host run `body`.
     fn submit(
         &self,
         kind: OpKind,
         accesses: Accesses,
         body: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Work {
-        let task = self.task(kind, accesses);
+        self.follow_other_code();
+        let task = self.task(kind, self.runners.worker.executor(), accesses);
         let work = task.work();
-        self.worker.submit(task, body);
+        self.runners.worker.submit(task, body);
+        work
+    }
+
+    /// Has the accelerator run what `calls` queue.
+    pub(super) fn submit_native(
+        &self,
+        queue: &Queue,
+        kind: OpKind,
+        accesses: Accesses,
+        calls: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Work {
+        let task = self.task(kind, queue.executor(), accesses);
+        let work = task.work();
+        queue.submit(task, false, calls);
         work
     }
 }
 
+/// Blocks until the vendor has `node` in its queue.
+pub(super) fn wait_for_launch(node: Arc<Node>) -> Result<()> {
+    let launched = async {
+        Reached::new(node.clone(), Milestone::Launched).await;
+        node.check()
+    };
+    block_on(within(LONGEST_BLOCK, launched, || "the work before a shared stream's".into())).map_err(|error| {
+        match error.kind() {
+            ErrorKind::WaitElapsed => error.reworded(ErrorKind::DeadlineExceeded, &error),
+            _ => error,
+        }
+    })
+}
+
 impl Work {
     /// Makes the work that is queued on `stream` from now on wait for this operation. The calling
-    /// thread does not wait.
+    /// thread does not wait, unless the stream is [shared](Stream::as_raw) with other code. There it
+    /// waits, for at most 10 minutes, until the vendor has the operation in its queue; so a thread
+    /// that drives several ranks makes all their calls first.
     ///
     /// Buffers already order the work that shares them; this is for any other dependency. If the
     /// operation fails, the stream fails for good.
     pub fn block(&self, stream: &Stream) -> Result<()> {
-        stream.order.block_on(self.node().clone());
-        Ok(())
+        stream.block_on(self.node().clone())
     }
 }
 

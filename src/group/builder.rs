@@ -1,5 +1,6 @@
 //! Settings, and the ways to form a group.
 
+use std::ffi::c_void;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,11 +8,12 @@ use std::time::Duration;
 use futures::future::try_join_all;
 
 use super::Group;
-use super::membership::{Membership, Roster};
+use super::membership::Roster;
+use crate::backend::vendor::Handle;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::rendezvous::{Deadline, Invitation, MAX_RANKS, Store, UniqueId};
-use crate::runtime;
+use crate::{runtime, timeline};
 use crate::transport::{Card, Listener, Transport};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
@@ -34,7 +36,7 @@ const TRANSPORT_VARIABLE: &str = "ASYNC_CCL_TRANSPORT";
 /// for rank in ranks {
 ///     assert_eq!(rank.join().unwrap()?.size(), 2);
 /// }
-/// # async_ccl::Result::Ok(())
+/// # Ok::<(), async_ccl::Error>(())
 /// ```
 ///
 /// A group has at most 1,024 ranks. Groups made by [`split`](Group::split),
@@ -47,6 +49,7 @@ pub struct GroupBuilder {
     recovery_wait: Option<Duration>,
     transport: Option<Transport>,
     invitation: Option<Invitation>,
+    communicator: Option<Handle>,
 }
 
 /// What a group passes on to those made from it.
@@ -60,8 +63,8 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub(super) fn listen(&self) -> Result<Listener> {
-        Listener::bind(self.ip, self.transport)
+    pub(super) fn listen(&self, device: &Device) -> Result<Listener> {
+        Listener::bind(self.ip, self.transport, device.location())
     }
 
     pub(super) fn connect_deadline(&self) -> Deadline {
@@ -103,6 +106,20 @@ impl GroupBuilder {
         Self { invitation: Some(Invitation::with_store(Arc::new(store), rank, size)), ..self }
     }
 
+    /// Has [`join`](Self::join) take over a vendor's communicator, such as an `ncclComm_t`, instead
+    /// of making one. Every rank must do so. The ranks still meet as usual, to watch over it.
+    ///
+    /// The group ends the communicator when it fails or closes. One that blocks in its calls cannot
+    /// be aborted meanwhile, though deadlines still report on time.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a live, idle communicator of the library that the device has loaded, for the same
+    /// ranks as the group. Nothing else uses it from here on, a clone of this builder included.
+    pub unsafe fn communicator(self, raw: *mut c_void) -> Self {
+        Self { communicator: Some(Handle(raw)), ..self }
+    }
+
     /// Waits for all ranks and connects to them.
     ///
     /// Unless a [`unique_id`](Self::unique_id) or a [`store`](Self::store) was given, the variables
@@ -122,26 +139,26 @@ impl GroupBuilder {
         let deadline = Deadline::after(self.join_deadline.unwrap_or(settings.deadline));
         let invitation =
             self.invitation.map_or_else(Invitation::from_env, |given| Ok(Some(given)))?;
-        let device = device.clone();
+        let (device, adopted) = (device.clone(), self.communicator);
+        if adopted.is_some() {
+            device.require_accelerator("a vendor's communicator")?;
+        }
         runtime::run(async move {
             let Some(invitation) = invitation else {
-                return Ok(Group::new(
-                    connect_locally(1, settings).await?.remove(0),
-                    device,
-                    settings,
-                ));
+                return Ok(connect_locally(vec![device], settings, adopted).await?.remove(0));
             };
             let (rank, size) = (invitation.rank, invitation.size);
             // The meeting may hold the store's server, which others need until they are connected.
             let mut meeting = invitation.meet(deadline).await?;
             settings.ip = (size > 1).then(|| meeting.listen_ip());
-            let listener = settings.listen()?;
+            let listener = settings.listen(&device)?;
             let cards = meeting.exchange(listener.card().encode()).await?;
             let cards = cards.iter().enumerate().map(|(rank, card)| Card::decode(rank, card));
             let membership = Roster::new(rank, cards.collect::<Result<_>>()?)?
                 .connect(listener, deadline)
                 .await?;
-            Ok(Group::new(membership, device, settings))
+            let mut group = Group::new(membership, device, settings);
+ group.attach(adopted).await.map(|()| group)
         })
         .await
     }
@@ -154,7 +171,7 @@ impl GroupBuilder {
     /// // One thread can drive all ranks, because calls do not block.
     /// let works: Vec<_> = ranks.iter_mut().map(|rank| rank.barrier()).collect();
     /// works.iter().try_for_each(|work| work.synchronize())?;
-    /// # async_ccl::Result::Ok(())
+    /// # Ok::<(), async_ccl::Error>(())
     /// ```
     pub async fn local(self, devices: &[Device]) -> Result<Vec<Group>> {
         let size = devices.len();
@@ -165,11 +182,15 @@ impl GroupBuilder {
         }
         let settings =
             Settings { ip: (size > 1).then_some(Ipv4Addr::LOCALHOST.into()), ..self.settings()? };
-        let memberships = runtime::run(connect_locally(size, settings)).await?;
-        let groups = memberships.into_iter().zip(devices);
-        Ok(groups
-            .map(|(membership, device)| Group::new(membership, device.clone(), settings))
-            .collect())
+        if self.communicator.is_some() {
+            return Err(Error::invalid("a communicator is one rank's, and is adopted by `join`"));
+        }
+        for (rank, device) in devices.iter().enumerate() {
+            if device.accelerator().is_some() && devices[..rank].contains(device) {
+                return Err(Error::invalid(format!("{device} cannot hold two ranks of one process")));
+            }
+        }
+        runtime::run(connect_locally(devices.to_vec(), settings, None)).await
     }
 
     /// The blocking form of [`join`](Self::join).
@@ -183,6 +204,7 @@ impl GroupBuilder {
     }
 
     fn settings(&self) -> Result<Settings> {
+        timeline::open()?;
         let deadline = self.deadline.unwrap_or(DEFAULT_DEADLINE);
         let recovery_wait = self.recovery_wait.unwrap_or(DEFAULT_RECOVERY_WAIT.min(deadline));
         let transport = self.transport.map_or_else(transport_from_env, Ok)?;
@@ -199,12 +221,18 @@ fn transport_from_env() -> Result<Transport> {
     }
 }
 
-async fn connect_locally(size: usize, settings: Settings) -> Result<Vec<Membership>> {
-    let listeners: Vec<_> = (0..size).map(|_| settings.listen()).collect::<Result<_>>()?;
+async fn connect_locally(
+    devices: Vec<Device>,
+    settings: Settings,
+    adopted: Option<Handle>,
+) -> Result<Vec<Group>> {
+    let listeners: Vec<_> = devices.iter().map(|device| settings.listen(device)).collect::<Result<_>>()?;
     let cards = Vec::from_iter(listeners.iter().map(|listener| listener.card().clone()));
     let (cards, deadline) = (&cards, settings.connect_deadline());
-    let connect = |(rank, listener)| async move {
-        Roster::new(rank, cards.clone())?.connect(listener, deadline).await
+    let connect = |(rank, (listener, device))| async move {
+        let membership = Roster::new(rank, cards.clone())?.connect(listener, deadline).await?;
+        let mut group = Group::new(membership, device, settings);
+        group.attach(adopted).await.map(|()| group)
     };
-    try_join_all(listeners.into_iter().enumerate().map(connect)).await
+    try_join_all(listeners.into_iter().zip(devices).enumerate().map(connect)).await
 }

@@ -172,18 +172,22 @@ impl Group {
         self.transfer(OpKind::Recv, dst.into().0, Write, peer, tag)
     }
 
-    /// [`all_reduce`](Self::all_reduce) on plain host memory. Blocks until it has finished.
+    /// [`all_reduce`](Self::all_reduce) on plain host memory, whatever the group's
+    /// device. Blocks until it has finished.
     ///
     /// If it fails after all ranks have entered it, `data` may hold partial results.
     pub fn blocking_all_reduce<T: Element>(&mut self, data: &mut [T], op: ReduceOp) -> Result<()> {
-        Buffer::scoped(data, |data| self.all_reduce(data, op).synchronize())
+        let mut host = self.scoped(|options| options.on_host = true);
+        Buffer::scoped(data, |data| host.all_reduce(data, op).synchronize())
     }
 
-    /// [`broadcast`](Self::broadcast) on plain host memory. Blocks until it has finished.
+    /// [`broadcast`](Self::broadcast) on plain host memory, whatever the group's
+    /// device. Blocks until it has finished.
     ///
     /// If it fails after all ranks have entered it, `data` may hold partial results.
     pub fn blocking_broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> Result<()> {
-        Buffer::scoped(data, |data| self.broadcast(data, root).synchronize())
+        let mut host = self.scoped(|options| options.on_host = true);
+        Buffer::scoped(data, |data| host.broadcast(data, root).synchronize())
     }
 }
 

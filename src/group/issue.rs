@@ -1,13 +1,16 @@
 //! The one path by which a call becomes a task and reaches the engine.
 
+use std::sync::Arc;
+
 use super::Group;
 use crate::backend::host::Request;
+use crate::backend::vendor::Channel;
 use crate::call::{Call, Note, OpKind, Shape};
-use crate::device::RawSlice;
+use crate::device::{Device, RawSlice};
 use crate::element::ReduceOp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Layout, Plan, Span};
-use crate::sched::{Accesses, Mode, Task, Work};
+use crate::sched::{Accesses, Executor, Mode, Task, Work};
 
 /// A call being put together. Its ranges are added before it is checked, so that a refused call
 /// marks what it would have written.
@@ -66,16 +69,24 @@ impl Group {
     #[inline]
     pub(super) fn collective(
         &mut self,
-        draft: Draft,
+        mut draft: Draft,
         plan: impl FnOnce(usize, Layout) -> Result<Plan>,
     ) -> Work {
         self.collectives += 1;
-        let plan = self.check(&draft.call).and_then(|()| plan(self.rank(), self.membership.layout));
-        let plan = plan.map_err(|cause| refusal(&draft.call, self.collectives, &cause));
-        let request = self.request(draft, self.collectives);
-        let work = request.task.work();
-        self.membership.engine.submit_collective(request, plan);
-        work
+        let (sequence, channel) = (self.collectives, self.route(&mut draft.call));
+        let plan = self.check(&draft).and_then(|()| plan(self.rank(), self.membership.layout));
+        let plan = plan.map_err(|cause| refusal(&draft.call, sequence, &cause));
+        match (channel, plan) {
+            (Some(channel), Ok(plan)) => {
+                channel.submit_collective(|| self.request(draft, sequence, channel.clone()), plan)
+            }
+            (_, plan) => {
+                let request = self.request(draft, sequence, self.membership.engine.clone());
+                let work = request.task.work();
+                self.membership.engine.submit_collective(request, plan);
+                work
+            }
+        }
     }
 
     /// Issues a send or a receive.
@@ -91,17 +102,48 @@ impl Group {
             Draft::sized(kind, data).with(|call| (call.rank, call.tag) = (Some(peer), tag));
         draft.add(data, mode);
         self.transfers += 1;
-        let checked =
-            self.check(&draft.call).map_err(|cause| refusal(&draft.call, self.transfers, &cause));
-        let request = self.request(draft, self.transfers);
-        let work = request.task.work();
-        self.membership.engine.submit_transfer(request, checked);
-        work
+        let (sequence, channel) = (self.transfers, self.route(&mut draft.call));
+        let checked = self.check(&draft).map_err(|cause| refusal(&draft.call, sequence, &cause));
+        match (channel, checked) {
+            (Some(channel), Ok(())) => {
+                let mut open = self.open.take();
+                let request = || self.request(draft, sequence, channel.clone());
+                let work = channel.submit_transfer(request, &mut open);
+                self.open = open;
+                self.seal_unless_batching();
+                work
+            }
+            (_, checked) => {
+                let request = self.request(draft, sequence, self.membership.engine.clone());
+                let work = request.task.work();
+                self.membership.engine.submit_transfer(request, checked);
+                work
+            }
+        }
+    }
+
+    /// Lets a device's sends and receives go, once no batch can add to them.
+    pub(super) fn seal_unless_batching(&mut self) {
+        if let Some(shipment) = self.open.take_if(|_| !self.options.in_batch) {
+            shipment.seal();
+        }
+    }
+
+    /// The vendor's communicator, if the data of `call` is to be on the group's accelerator.
+    #[inline]
+    fn route(&self, call: &mut Call) -> Option<Arc<Channel>> {
+        let channel = self.membership.channel.as_ref()?;
+        call.on_device = call.element.is_some() && !self.options.on_host;
+        call.on_device.then(|| channel.clone())
     }
 
     /// The checks that every kind of call shares.
     #[inline]
-    fn check(&self, call: &Call) -> Result<()> {
+    fn check(&self, Draft { call, accesses, .. }: &Draft) -> Result<()> {
+        let device = if call.on_device { &self.device } else { &Device::host() };
+        if call.element.is_some() {
+            device.check_holds(accesses)?;
+        }
         if let Some(rank) = call.rank.filter(|&rank| rank >= self.size()) {
             return Err(Error::invalid(format!(
                 "there is no rank {rank} in a group of {}",
@@ -109,11 +151,11 @@ impl Group {
             )));
         }
         if let Some((element, op)) = call.element.zip(call.op)
-            && !self.device.capabilities().supports_reduction(element, op)
+            && !device.capabilities().supports_reduction(element, op)
         {
             return Err(Error::new(
                 ErrorKind::Unsupported,
-                format!("{op:?} of {element} is not supported"),
+                format!("{op:?} of {element} is not supported on {device}"),
             ));
         }
         match self.options.label.as_ref().map(String::len).filter(|&len| len > Note::MAX_LABEL) {
@@ -126,17 +168,18 @@ impl Group {
     }
 
     #[inline]
-    fn request(&mut self, Draft { call, shape, accesses }: Draft, sequence: u64) -> Request {
-        let options = &self.options;
-        let executor = Some(self.membership.engine.clone() as _);
-        let task =
-            Task::new(call.kind, sequence, executor, accesses, options.stream.clone(), |node| {
-                match &options.stream {
-                    Some(stream) if options.shares_stream_slot => stream.precede(node),
-                    Some(stream) => stream.append(node),
-                    None => {}
-                }
-            });
+    fn request(&mut self, draft: Draft, sequence: u64, executor: Arc<dyn Executor>) -> Request {
+        let (Draft { call, shape, accesses }, options) = (draft, &self.options);
+        let order = options.stream.as_ref().map(|stream| &stream.order);
+        let task = Task::new(call.kind, sequence, Some(executor), accesses, order.cloned(), |node| {
+            match order {
+                Some(order) if options.shares_stream_slot => order.precede(node),
+                Some(order) => order.append(node),
+                None => {}
+            }
+        });
+        let stream = options.stream.as_ref().map(|stream| &stream.track);
+        task.trace(&self.membership.track, stream, options.label.as_deref());
         if options.in_batch {
             self.batched.push(task.node().clone());
         }

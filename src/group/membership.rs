@@ -4,11 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use futures::FutureExt;
+use futures::future::{join, OptionFuture};
+use futures_lite::future::or;
+
 use crate::backend::host::{Absence, Engine, Leaving};
+use crate::backend::vendor::Channel;
 use crate::error::{Error, ErrorKind, RankList, Result};
 use crate::plan::Layout;
 use crate::rendezvous::{Deadline, PROTOCOL_VERSION};
 use crate::runtime;
+use crate::timeline::Track;
 use crate::transport::{Card, Link, Listener, Mesh, Remains};
 
 /// How long closing waits for TCP peers' kernels to acknowledge the last bytes. That takes a
@@ -36,6 +42,9 @@ impl fmt::Debug for GroupId {
 /// A rank's place in a connected group. Dropping it leaves the group.
 pub(super) struct Membership {
     pub(super) engine: Arc<Engine>,
+    /// The vendor's communicator, in a group on accelerators.
+    pub(super) channel: Option<Arc<Channel>>,
+    pub(super) track: Arc<Track>,
     pub(super) id: GroupId,
     pub(super) rank: usize,
     pub(super) layout: Layout,
@@ -53,6 +62,12 @@ pub(super) struct Roster {
 impl Roster {
     pub(super) fn new(rank: usize, cards: Vec<Card>) -> Result<Self> {
         Card::check_transports(&cards)?;
+        let kind = |card: &Card| std::mem::discriminant(&card.device);
+        if let Some(odd) = cards.iter().position(|card| kind(card) != kind(&cards[0])) {
+            let [first, other] = [0, odd].map(|rank| cards[rank].device);
+            let message = format!("rank 0 is on {first}, but rank {odd} is on {other}");
+            return Err(Error::blaming(ErrorKind::Unsupported, [odd], message));
+        }
         let id = GroupId(cards.iter().fold(0, |id, card| id ^ card.nonce));
         let networked = cards.iter().skip(1).any(|card| !card.shares_memory_with(&cards[0]));
         Ok(Self { id, rank, layout: Layout { size: cards.len(), networked }, cards })
@@ -74,6 +89,8 @@ impl Roster {
         let Self { id, rank, layout, cards } = self;
         Ok(Membership {
             engine: Engine::start(id.0, rank, layout, &cards, links)?,
+            channel: None,
+            track: Track::group(id.0, rank),
             id,
             rank,
             layout,
@@ -136,12 +153,25 @@ pub(super) async fn linger(mut remains: Remains) {
     {}
 }
 
+impl Membership {
+    /// Leaves the group, and waits a bounded time for that to take effect.
+    pub(super) async fn close(&self) {
+        let remains = self.engine.leave(Some(Leaving::Closed));
+        let released = or(self.released(), runtime::sleep(CLOSE_LINGER).map(drop));
+        join(linger(remains), released).await;
+    }
+
+    fn released(&self) -> impl Future<Output = ()> + use<> {
+        OptionFuture::from(self.channel.as_ref().map(|channel| channel.released())).map(drop)
+    }
+}
+
 impl Drop for Membership {
     fn drop(&mut self) {
         let how = if std::thread::panicking() { Leaving::Panicked } else { Leaving::Dropped };
         let (mut remains, start) = (self.engine.leave(Some(how)), Instant::now());
         // The process may exit next, so this cannot be left to another thread.
-        while !remains.dispose() && start.elapsed() < DROP_LINGER {
+        while !(remains.dispose() && self.released().now_or_never().is_some()) && start.elapsed() < DROP_LINGER {
             std::thread::sleep(Duration::from_micros(100));
         }
     }

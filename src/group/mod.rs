@@ -2,6 +2,7 @@
 
 mod builder;
 mod collectives;
+mod communicator;
 mod issue;
 mod membership;
 mod recover;
@@ -23,7 +24,8 @@ use self::recover::Recovering;
 pub use self::recover::Recovery;
 use self::scope::Options;
 pub use self::scope::Scoped;
-use crate::backend::host::{Engine, Leaving, OpRecord};
+use crate::backend::host::{Engine, OpRecord};
+use crate::backend::vendor::Shipment;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::runtime::block_on;
@@ -78,6 +80,8 @@ pub struct Group {
     options: Options,
     /// The members so far of the batches being issued.
     batched: Vec<Arc<Node>>,
+    /// The launch that a batch's sends and receives on a device are joining.
+    open: Option<Arc<Shipment>>,
     recovering: Recovering,
 }
 
@@ -101,6 +105,7 @@ impl Group {
             transfers: 0,
             options: Options::default(),
             batched: Vec::new(),
+            open: None,
             recovering: Recovering::default(),
         }
     }
@@ -138,7 +143,7 @@ impl Group {
 
     /// The name of the back end that runs the collectives.
     pub fn backend(&self) -> &'static str {
-        self.device.capabilities().backend
+        self.device.capabilities().backend()
     }
 
     /// The device that this rank's buffers are on.
@@ -189,7 +194,7 @@ impl Group {
     /// Dropping the future drops the group.
     pub async fn close(self) -> Result<()> {
         let flushed = self.membership.engine.flush().await;
-        membership::linger(self.membership.engine.leave(Some(Leaving::Closed))).await;
+        self.membership.close().await;
         flushed
     }
 

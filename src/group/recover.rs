@@ -8,8 +8,10 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::Group;
+use super::builder::Settings;
 use super::membership::{Membership, Roster};
 use crate::backend::host::{Absence, Engine, Leaving, Survivor};
+use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::rendezvous::Deadline;
 use crate::runtime::{self, block_on};
@@ -90,7 +92,7 @@ impl Group {
     ///     world.blocking_broadcast(&mut step, recovery.furthest())?; // and the weights
     /// }
     /// # assert_eq!(world.size(), 1);
-    /// # async_ccl::Result::Ok(())
+    /// # Ok::<(), async_ccl::Error>(())
     /// ```
     ///
     /// A healthy group is failed first, on every rank. Ranks that have exited or left are not
@@ -122,12 +124,13 @@ impl Group {
                 Recovering::Failed(error) => return Err(error.clone()),
                 _ => match std::mem::take(&mut self.recovering) {
                     Recovering::Stalled(listener) => listener,
-                    _ => Box::new(self.settings.listen()?),
+                    _ => Box::new(self.settings.listen(&self.device)?),
                 },
             };
             let Membership { engine, rank, .. } = &self.membership;
             let attempt =
                 attempt(engine.clone(), *rank, self.size(), listener, self.settings.recovery_wait);
+            let attempt = equip(attempt, self.device.clone(), self.settings);
             self.recovering = Recovering::Running(Box::pin(runtime::detach(attempt)));
         };
         let (recovering, result) = match attempt {
@@ -148,6 +151,22 @@ impl Group {
     pub fn blocking_recover(&mut self) -> Result<Recovery> {
         block_on(self.recover())
     }
+}
+
+/// Gives the group that `attempt` recovers its vendor's communicator.
+async fn equip(
+    attempt: impl Future<Output = Result<Attempt>>,
+    device: Device,
+    settings: Settings,
+) -> Result<Attempt> {
+    let (membership, recovery) = match attempt.await? {
+        Attempt::Recovered(recovered) => *recovered,
+        stalled => return Ok(stalled),
+    };
+    let mut group = Group::new(membership, device, settings);
+    // If that fails, so has the new group, which is recovered in its turn.
+    let _ = group.attach(None).await;
+    Ok(Attempt::Recovered(Box::new((group.membership, recovery))))
 }
 
 async fn attempt(

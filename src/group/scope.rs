@@ -1,21 +1,22 @@
 //! Options that apply to the next calls: a stream, a label, a batch.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 
 use super::Group;
 use crate::call::OpKind;
 use crate::device::Stream;
-use crate::sched::{self, Order, Work};
+use crate::sched::{self, Work};
 
 #[derive(Clone, Default)]
 pub(super) struct Options {
-    pub(super) stream: Option<Arc<Order>>,
+    pub(super) stream: Option<Stream>,
     /// Whether the stream's later work waits for the enclosing batch, and not for each call. The
     /// calls of a batch must not wait for each other.
     pub(super) shares_stream_slot: bool,
     pub(super) label: Option<String>,
     pub(super) in_batch: bool,
+    /// Whether the data is in host memory, whatever the group's device.
+    pub(super) on_host: bool,
 }
 
 /// A [`Group`] with an option set for the calls made through it. From [`Group::on`] and
@@ -27,7 +28,7 @@ pub struct Scoped<'a> {
 }
 
 impl Group {
-    fn scoped(&mut self, change: impl FnOnce(&mut Options)) -> Scoped<'_> {
+    pub(super) fn scoped(&mut self, change: impl FnOnce(&mut Options)) -> Scoped<'_> {
         let outer = self.options.clone();
         change(&mut self.options);
         Scoped { group: self, outer }
@@ -44,30 +45,37 @@ impl Group {
     /// world.on(&stream).barrier();
     /// stream.launch((), |()| println!("every rank has written its checkpoint, or the group failed"));
     /// stream.blocking_wait()?;
-    /// # async_ccl::Result::Ok(())
+    /// # Ok::<(), async_ccl::Error>(())
     /// ```
     ///
     /// A failed operation does not fail the stream. A call on a failed stream is refused.
     pub fn on(&mut self, stream: &Stream) -> Scoped<'_> {
+        stream.follow_other_code();
         self.scoped(|options| {
-            (options.stream, options.shares_stream_slot) = (Some(stream.order.clone()), false)
+            (options.stream, options.shares_stream_slot) = (Some(stream.clone()), false)
         })
     }
 
     /// Labels the calls made through the result, with at most 4 KiB of text.
     ///
     /// Ranks must give a collective the same label, which catches calls that look alike but are
-    /// out of step. On a send or receive, a label only shows in errors and records.
+    /// out of step. On a send or receive, a label only shows in errors and records. A label within
+    /// another is added to it, after a colon.
     ///
     /// ```
     /// # use async_ccl::{Device, Group, ReduceOp};
     /// # let mut world = Group::blocking_from_env(&Device::host())?;
     /// # let (step, mut loss) = (7, [0.5f32]);
     /// world.label(format!("loss of step {step}")).blocking_all_reduce(&mut loss, ReduceOp::Avg)?;
-    /// # async_ccl::Result::Ok(())
+    /// # Ok::<(), async_ccl::Error>(())
     /// ```
     pub fn label(&mut self, label: impl Into<String>) -> Scoped<'_> {
-        self.scoped(|options| options.label = Some(label.into()))
+        self.scoped(|options| {
+            options.label = Some(match options.label.take() {
+                Some(outer) => format!("{outer}: {}", label.into()),
+                None => label.into(),
+            });
+        })
     }
 
     /// Joins the operations that `issue` calls into one [`Work`].
@@ -84,12 +92,15 @@ impl Group {
     /// });
     /// shift.synchronize()?;
     /// assert_eq!(theirs.blocking_read()?, [previous as u64]);
-    /// # async_ccl::Result::Ok(())
+    /// # Ok::<(), async_ccl::Error>(())
     /// ```
     ///
     /// The batch succeeds when all of its members have, and fails as soon as one does. Cancelling
     /// it, or giving it a deadline, does so to each member. [`On`](Self::on) a stream it takes one
     /// place in the queue, so its members do not wait for each other there.
+    ///
+    /// A vendor's library runs sends and receives one after another, except those of one batch. So
+    /// there, ranks that exchange messages do so in a batch, and wait for none of it inside `issue`.
     pub fn batch(&mut self, issue: impl FnOnce(&mut Group)) -> Work {
         self.batch_of(OpKind::Batch, issue)
     }
@@ -102,7 +113,8 @@ impl Group {
         );
 
         let members = self.batched.split_off(first.min(self.batched.len()));
-        let stream = self.options.stream.clone().filter(|_| !self.options.shares_stream_slot);
+        let stream = self.options.stream.as_ref().filter(|_| !self.options.shares_stream_slot);
+ let stream = stream.map(|stream| stream.order.clone());
         let work = sched::batch(kind, members, self.membership.engine.clone(), stream);
         if self.options.in_batch {
             self.batched.push(work.node().clone());
@@ -128,6 +140,7 @@ impl DerefMut for Scoped<'_> {
 impl Drop for Scoped<'_> {
     fn drop(&mut self) {
         self.group.options = std::mem::take(&mut self.outer);
+        self.group.seal_unless_batching();
     }
 }
 

@@ -5,7 +5,7 @@ use super::issue::Draft;
 use super::membership::Roster;
 use crate::call::OpKind;
 use crate::device::{Buffer, Slice};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, RankList, Result};
 use crate::plan::{Parts, Plan};
 use crate::runtime::{self, block_on};
 use crate::sched::Mode;
@@ -51,7 +51,7 @@ impl Group {
         key: i64,
     ) -> impl Future<Output = Result<Group>> + use<> {
         let (old_rank, settings, device) = (self.rank(), self.settings, self.device.clone());
-        let listener = settings.listen();
+        let listener = settings.listen(&device);
         let entry =
             listener.as_ref().map(|listener| postcard::to_stdvec(&(color, key, listener.card())));
         let mut entry = entry.map_or(Vec::new(), |entry| entry.expect("an entry is plain data"));
@@ -73,6 +73,8 @@ impl Group {
             ))
         });
 
+        let (engine, size) = (self.membership.engine.clone(), self.size());
+
         // The other ranks count on this one from here on, whether or not the caller still waits.
         runtime::detach(async move {
             gathered.await?;
@@ -90,12 +92,31 @@ impl Group {
             }
             members.sort_by_key(|&(order, _)| order);
             let rank = members.partition_point(|&(order, _)| order < (key, old_rank));
-            let roster = Roster::new(rank, members.into_iter().map(|(_, card)| card).collect())?;
-            Ok(Group::new(
-                roster.connect(listener?, settings.connect_deadline()).await?,
-                device,
-                settings,
-            ))
+            let (old_ranks, cards): (Vec<_>, _) =
+                members.into_iter().map(|((_, rank), card)| (rank, card)).unzip();
+            let connected = async {
+                let roster = Roster::new(rank, cards)?;
+                let membership = roster.connect(listener?, settings.connect_deadline()).await?;
+                let mut group = Group::new(membership, device, settings);
+                group.attach(None).await.map(|()| group)
+            };
+            connected.await.map_err(|error| {
+                // A rank that failed to gather has gone, but first said whose fault that is.
+                (0..size).for_each(|peer| drop(engine.absence(peer)));
+                engine.failure().unwrap_or_else(|| renumber(&error, kind, &old_ranks))
+            })
         })
     }
+}
+
+/// Blames the ranks of the new group by their old numbers, which are all that the caller knows.
+fn renumber(error: &Error, kind: OpKind, old_ranks: &[usize]) -> Error {
+    let mut ranks = Vec::from_iter(error.ranks().iter().filter_map(|&new| old_ranks.get(new).copied()));
+    ranks.sort_unstable();
+    if ranks == error.ranks() {
+        return error.clone();
+    }
+    let message =
+        format!("{kind} failed because of {}; in the new group, {error}", RankList(&ranks));
+    Error::blaming(error.kind(), ranks, message)
 }

@@ -24,7 +24,7 @@
 //! straggler.kill();
 //! let error = ranks[0].barrier().synchronize().unwrap_err();
 //! assert_eq!((error.kind(), error.ranks()), (ErrorKind::PeerLost, &[1][..]));
-//! # async_ccl::Result::Ok(())
+//! # Ok::<(), async_ccl::Error>(())
 //! ```
 
 use std::fmt;

@@ -91,7 +91,7 @@ impl Group {
     /// # let mut world = Group::blocking_from_env(&Device::host())?;
     /// let mut vars = HashMap::from([("weight", Buffer::from(vec![0.5f32; 6])), ("bias", Buffer::from(vec![0.0; 2]))]);
     /// world.sync_vars(&mut vars, 0).synchronize()?;
-    /// # async_ccl::Result::Ok(())
+    /// # Ok::<(), async_ccl::Error>(())
     /// ```
     ///
     /// The order of `vars` does not matter. Their names, types and lengths are compared across

@@ -1,4 +1,6 @@
-//! Adapters for other crates' types. Each is behind the feature of its name.
+//! Adapters for other crates' types, each behind a feature.
 
 #[cfg(feature = "candle")]
 pub mod candle;
+#[cfg(feature = "cuda")]
+mod cudarc;

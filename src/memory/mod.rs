@@ -4,13 +4,36 @@ mod arena;
 mod file;
 
 use std::any::Any;
+use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
+
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::arena::{Arena, PeerArena};
 pub(crate) use self::file::SharedFile;
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
+
+/// Whose memory something is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Location {
+    Host,
+    Cuda(usize),
+    Xpu(usize),
+    Npu(usize),
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host => f.pad("cpu"),
+            Self::Cuda(index) => f.pad(&format!("cuda:{index}")),
+            Self::Xpu(index) => f.pad(&format!("xpu:{index}")),
+            Self::Npu(index) => f.pad(&format!("npu:{index}")),
+        }
+    }
+}
 
 /// A range of bytes, with no claim that they are alive or may be touched.
 #[derive(Clone, Copy, Debug)]
@@ -100,7 +123,7 @@ impl Region {
 }
 
 /// Whatever keeps a region alive.
-pub(crate) type Owner = Box<dyn Any + Send>;
+pub(crate) type Owner = Box<dyn Any + Send + Sync>;
 
 /// Takes over the allocation of `data`.
 pub(crate) fn adopt<T: Element>(mut data: Vec<T>) -> (Region, Owner) {

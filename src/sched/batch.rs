@@ -40,7 +40,7 @@ struct Batch {
 }
 
 impl Batch {
-    fn each(&self, ask: impl Fn(&dyn Executor, &Node)) {
+    fn each(&self, ask: impl Fn(&dyn Executor, &Arc<Node>)) {
         // Last first, so that withdrawing one member never lets the next begin.
         for member in self.members.iter().rev() {
             if let Some(executor) = &member.executor {
@@ -61,11 +61,11 @@ impl Executor for Batch {
         self.executor.hand_off();
     }
 
-    fn cancel(&self, _node: &Node) {
+    fn cancel(&self, _node: &Arc<Node>) {
         self.each(|executor, member| executor.cancel(member));
     }
 
-    fn set_deadline(&self, _node: &Node, limit: Duration) {
+    fn set_deadline(&self, _node: &Arc<Node>, limit: Duration) {
         self.each(|executor, member| executor.set_deadline(member, limit));
     }
 }

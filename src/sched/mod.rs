@@ -24,6 +24,7 @@ mod storage;
 mod task;
 mod work;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use self::batch::batch;
@@ -61,10 +62,10 @@ pub(crate) trait Executor: Send + Sync {
     fn hand_off(&self) {}
 
     /// See [`Work::cancel`].
-    fn cancel(&self, node: &Node);
+    fn cancel(&self, node: &Arc<Node>);
 
     /// See [`Work::deadline`].
-    fn set_deadline(&self, node: &Node, limit: Duration);
+    fn set_deadline(&self, node: &Arc<Node>, limit: Duration);
 }
 
 /// What a waiter should do next, if its node has not ended.

@@ -3,10 +3,11 @@
 use std::any::Any;
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use event_listener::{Event, EventListener};
 use parking_lot::{Mutex, MutexGuard};
@@ -16,7 +17,9 @@ use smallvec::SmallVec;
 use super::task::Parked;
 use super::{Drive, Executor};
 use crate::call::OpKind;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime;
+use crate::timeline::Probe;
 
 /// The steps by which a node ends. See the [parent module](super).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +48,7 @@ pub(crate) struct Node {
     state: AtomicU8,
     inner: Mutex<Inner>,
     changed: Event,
+    probe: OnceLock<Box<Probe>>,
 }
 
 #[derive(Default)]
@@ -90,6 +94,7 @@ impl Node {
             state: AtomicU8::new(0),
             inner: Mutex::default(),
             changed: Event::new(),
+            probe: OnceLock::new(),
         })
     }
 
@@ -107,6 +112,27 @@ impl Node {
             0 => Ok(()),
             _ => self.inner.lock().error.clone().map_or(Ok(()), Err),
         }
+    }
+
+    #[inline]
+    pub(crate) fn probe(&self) -> Option<&Probe> {
+        self.probe.get().map(|probe| &**probe)
+    }
+
+    pub(super) fn set_probe(&self, probe: Probe) {
+        self.probe.get_or_init(|| Box::new(probe));
+    }
+
+    /// Reports an error if the node has no result `limit` after `start`. Its task carries on.
+    pub(crate) fn expire(self: Arc<Self>, start: Instant, limit: Duration) {
+        drop(runtime::detach(async move {
+            let reported = Reached::unaided(self.clone(), Milestone::Reported);
+            if tokio::time::timeout(limit.saturating_sub(start.elapsed()), reported).await.is_err() {
+                let message = format!("{} #{} passed its {limit:?} deadline", self.kind, self.sequence);
+                self.report(Err(Error::new(ErrorKind::DeadlineExceeded, message)));
+            }
+            Ok(())
+        }));
     }
 
     pub(super) fn shares_executor_with(&self, other: &Self) -> bool {
@@ -224,6 +250,7 @@ impl Node {
 
     /// Publishes `result`, unless the node already has one.
     pub(crate) fn report(&self, result: Result<()>) {
+        self.probe().into_iter().for_each(|probe| probe.finish(result.as_ref().err()));
         let mut inner = self.inner.lock();
         if self.has(Milestone::Reported) {
             return;
@@ -241,6 +268,7 @@ impl Node {
     ///
     /// Does nothing if the node has failed and `even_if_failed` is false.
     pub(super) fn retire(&self, even_if_failed: bool) -> Option<Dependents> {
+        self.probe().into_iter().for_each(|probe| probe.finish(None));
         let mut inner = self.inner.lock();
         if inner.error.is_some() && !even_if_failed {
             return None;
@@ -275,11 +303,17 @@ pub(crate) struct Reached {
     pub(super) node: Arc<Node>,
     milestone: Milestone,
     listener: Option<EventListener>,
+    drives: bool,
 }
 
 impl Reached {
     pub(crate) fn new(node: Arc<Node>, milestone: Milestone) -> Self {
-        Self { node, milestone, listener: None }
+        Self { node, milestone, listener: None, drives: true }
+    }
+
+    /// One that only waits, for a thread that has other things to do.
+    pub(crate) fn unaided(node: Arc<Node>, milestone: Milestone) -> Self {
+        Self { drives: false, ..Self::new(node, milestone) }
     }
 }
 
@@ -287,8 +321,8 @@ impl Future for Reached {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let Self { node, milestone, listener } = &mut *self;
-        if !node.has(*milestone)
+        let Self { node, milestone, listener, drives } = &mut *self;
+        if *drives && !node.has(*milestone)
             && let Some(executor) = &node.executor
             && executor.drive(node) == Drive::Again
             && !node.has(*milestone)

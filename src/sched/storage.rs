@@ -12,7 +12,7 @@ use super::marks::Marks;
 use super::range_map::RangeMap;
 use super::{Contents, Damage, Milestone, Node, Reached};
 use crate::error::Result;
-use crate::memory::{Owner, Region};
+use crate::memory::{Location, Owner, Region};
 
 /// How an operation uses a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,7 @@ pub struct Access {
 /// The memory behind a buffer.
 pub(crate) struct Storage {
     region: Region,
+    location: Location,
     owner: Mutex<Option<Owner>>,
     users: Mutex<Ledger>,
     marks: Mutex<Marks>,
@@ -113,9 +114,10 @@ impl Ledger {
 
 impl Storage {
     /// Without an `owner`, the caller must keep `region` alive until every access has retired.
-    pub(crate) fn new(region: Region, owner: Option<Owner>) -> Arc<Self> {
+    pub(crate) fn new(region: Region, location: Location, owner: Option<Owner>) -> Arc<Self> {
         Arc::new(Self {
             region,
+            location,
             owner: Mutex::new(owner),
             users: Mutex::default(),
             marks: Mutex::default(),
@@ -187,6 +189,11 @@ impl Access {
         self.storage.region.slice(self.bytes.clone())
     }
 
+    #[inline]
+    pub(crate) fn location(&self) -> Location {
+        self.storage.location
+    }
+
     /// Orders `node` after the earlier accesses that conflict with this one.
     pub(super) fn enqueue(&self, node: &Arc<Node>) {
         if !self.bytes.is_empty() {
@@ -199,7 +206,8 @@ impl Access {
         self.storage.check(self.bytes.clone(), self.mode)
     }
 
-    pub(super) fn check_stragglers(&self) -> Result<()> {
+    /// Whether a device may start on the range before the task is ready.
+    pub(crate) fn check_stragglers(&self) -> Result<()> {
         self.storage.check(self.bytes.clone(), Mode::Write)
     }
 

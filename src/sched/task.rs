@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::node::Dependents;
 use super::{Accesses, Damage, Executor, Node, Order, Work};
 use crate::call::OpKind;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Region;
+use crate::timeline::{self, Probe, Subject, Track};
 
 /// An operation as its back end holds it. It keeps the operation's memory alive.
 #[must_use = "a task that is never finished blocks its buffers for good"]
@@ -69,9 +70,19 @@ impl Task {
         &self.accesses
     }
 
-    /// Whether a device may start the task early: no straggler shares its ranges.
-    pub(crate) fn check_stragglers(&self) -> Result<()> {
-        self.accesses.iter().try_for_each(|access| access.check_stragglers())
+    /// Puts the task on the timeline, if anybody is looking.
+    #[inline]
+    pub(crate) fn trace(&self, track: &Arc<Track>, stream: Option<&Arc<Track>>, label: Option<&str>) {
+        if timeline::is_on() {
+            self.node.set_probe(Probe::new(Subject {
+                track: track.clone(),
+                stream: stream.cloned(),
+                kind: self.node.kind,
+                sequence: self.node.sequence,
+                bytes: self.accesses.iter().map(|access| access.len()).max().unwrap_or(0),
+                label: label.map(str::to_owned),
+            }));
+        }
     }
 
     /// Whether a ready task may run: its stream has not failed, nothing that it reads is marked,
@@ -82,6 +93,13 @@ impl Task {
             stream.check()?;
         }
         self.accesses.iter().try_for_each(|access| access.check())
+    }
+
+    /// Notes on the timeline that the task starts, and [checks](Self::check_inputs) that it may.
+    #[inline]
+    pub(crate) fn start(&self) -> Result<()> {
+        self.node.probe().into_iter().for_each(Probe::start);
+        self.check_inputs()
     }
 
     /// Ends a task that has run.
@@ -106,6 +124,13 @@ impl Task {
     /// [Fails](Self::fail) a task that wrote nothing.
     pub(crate) fn withdraw(self, error: Error) {
         self.fail(error, Damage::NONE);
+    }
+
+    /// [Withdraws](Self::withdraw) a stream's task at its user's wish.
+    pub(crate) fn cancel(self) {
+        let Node { kind, sequence, .. } = *self.node;
+        let message = format!("{kind} #{sequence} was cancelled before it began");
+        self.withdraw(Error::new(ErrorKind::Cancelled, message));
     }
 
     /// Ends a task that writes nothing, with what `result` returns once the task is ready.

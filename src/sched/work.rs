@@ -24,7 +24,7 @@ use crate::runtime;
 /// let work = device.stream()?.fill(&mut ones, 1.0); // already under way
 /// work.await?;
 /// assert_eq!(ones.read().await?, [1.0; 4]);
-/// # async_ccl::Result::Ok(()) }).unwrap();
+/// # Ok::<(), async_ccl::Error>(()) }).unwrap();
 /// ```
 ///
 /// The operation advances whether or not anyone polls it, on any executor or none. `Ok` means

@@ -11,7 +11,7 @@ use socket2::{SockAddr, Socket, Type};
 
 use super::Transport;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Arena;
+use crate::memory::{Arena, Location};
 
 const BACKLOG: i32 = 4096;
 
@@ -20,6 +20,8 @@ const BACKLOG: i32 = 4096;
 pub(crate) struct Card {
     /// Random, and so unique to this rank and this group.
     pub(crate) nonce: u128,
+    /// Where the rank's buffers are.
+    pub(crate) device: Location,
     host_name: String,
     pid: u32,
     /// Random, and the same for all ranks of a process.
@@ -114,7 +116,7 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Without an `ip` it listens for nobody, as a group of one does.
-    pub(crate) fn bind(ip: Option<IpAddr>, transport: Transport) -> Result<Self> {
+    pub(crate) fn bind(ip: Option<IpAddr>, transport: Transport, device: Location) -> Result<Self> {
         static PROCESS: OnceLock<u128> = OnceLock::new();
 
         let mut address = SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
@@ -134,6 +136,7 @@ impl Listener {
         let [nonce, process] = random()?;
         let card = Card {
             nonce,
+            device,
             host_name: rustix::system::uname()
                 .nodename()
                 .to_string_lossy()
@@ -203,7 +206,7 @@ mod tests {
     use super::*;
 
     fn card(transport: Transport) -> Card {
-        Listener::bind(None, transport).unwrap().card
+        Listener::bind(None, transport, Location::Host).unwrap().card
     }
 
     #[test]

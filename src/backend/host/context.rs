@@ -93,7 +93,7 @@ impl Ticket {
     #[inline]
     pub(super) fn enter(&mut self, cx: &mut Context) {
         self.deadline.start(cx);
-        if let Some(Err(cause)) = self.task.as_ref().map(Task::check_inputs) {
+        if let Some(Err(cause)) = self.task.as_ref().map(Task::start) {
             self.refuse(cause, cx);
         }
     }

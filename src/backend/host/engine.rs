@@ -184,6 +184,12 @@ impl Engine {
         }
     }
 
+    /// Forgets the operations that set the group up.
+    pub(crate) fn forget_history(&self) {
+        let cx = &mut self.lock().state.cx;
+        (cx.history, cx.last_call) = Default::default();
+    }
+
     /// Such as `rank 2 (host node7, pid 811)`.
     pub(crate) fn own_name(&self) -> String {
         self.lock().state.cx.peers[self.rank].name.clone()
@@ -406,14 +412,14 @@ impl Executor for Engine {
         }
     }
 
-    fn cancel(&self, node: &Node) {
+    fn cancel(&self, node: &Arc<Node>) {
         self.change(|state| {
             state.cancel(node);
             state.step();
         });
     }
 
-    fn set_deadline(&self, node: &Node, limit: Duration) {
+    fn set_deadline(&self, node: &Arc<Node>, limit: Duration) {
         self.change(|state| state.set_deadline(node, limit));
     }
 }

@@ -1,6 +1,5 @@
 //! The thread behind a host stream.
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -8,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::runtime;
-use crate::sched::{Executor, Milestone, Node, Reached, Task};
+use crate::error::{Error, Result};
+use crate::sched::{Executor, Node, Task};
 
 /// Runs closures one at a time. Its thread ends once this is dropped and the queue is empty.
 pub(crate) struct Worker(Arc<Queue>);
@@ -97,16 +95,16 @@ impl Queue {
 impl Job {
     fn run(self) {
         let Self { task, body, deadline } = self;
-        if let Err(cause) = task.check_inputs() {
+        if let Err(cause) = task.start() {
             // What the closure captured may panic when dropped.
             let _ = catch_unwind(AssertUnwindSafe(|| drop(body)));
             return task.withdraw(cause);
         }
         if let Some(limit) = deadline {
-            watch(task.node().clone(), Instant::now(), limit);
+            task.node().clone().expire(Instant::now(), limit);
         }
         task.finish(
-            catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(describe(&*panic))),
+            catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(Error::panic(&*panic))),
         );
     }
 }
@@ -116,14 +114,13 @@ impl Executor for Queue {
         self.change(|_| ());
     }
 
-    fn cancel(&self, node: &Node) {
+    fn cancel(&self, node: &Arc<Node>) {
         if let Some(job) = self.change(|state| state.jobs.remove(&node.sequence)) {
-            let message = format!("{} #{} was cancelled before it began", node.kind, node.sequence);
-            job.task.withdraw(Error::new(ErrorKind::Cancelled, message));
+            job.task.cancel();
         }
     }
 
-    fn set_deadline(&self, node: &Node, limit: Duration) {
+    fn set_deadline(&self, node: &Arc<Node>, limit: Duration) {
         let mut state = self.state.lock();
         if let Some(job) = state.jobs.get_mut(&node.sequence) {
             job.deadline = Some(limit);
@@ -131,28 +128,8 @@ impl Executor for Queue {
             && started.sequence == node.sequence
         {
             drop(state);
-            watch(started, at, limit);
+            started.expire(at, limit);
         }
     }
 }
 
-/// Reports an error for `node` if it is still running `limit` after `start`.
-fn watch(node: Arc<Node>, start: Instant, limit: Duration) {
-    drop(runtime::detach(async move {
-        let reported = Reached::new(node.clone(), Milestone::Reported);
-        if tokio::time::timeout(limit.saturating_sub(start.elapsed()), reported).await.is_err() {
-            let message = format!("{} #{} passed its {limit:?} deadline", node.kind, node.sequence);
-            node.report(Err(Error::new(ErrorKind::DeadlineExceeded, message)));
-        }
-        Ok(())
-    }));
-}
-
-fn describe(panic: &(dyn Any + Send)) -> Error {
-    let text = panic
-        .downcast_ref::<&str>()
-        .copied()
-        .or(panic.downcast_ref::<String>().map(|text| &**text));
-    let message = format!("a launched closure panicked: {}", text.unwrap_or("(no message)"));
-    Error::new(ErrorKind::LaunchFailed, message)
-}

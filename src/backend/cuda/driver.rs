@@ -1,0 +1,265 @@
+//! One GPU's primary context.
+
+use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::{CudaContext, DriverError};
+
+use crate::backend::vendor::{
+    Direction, EventHandle, Handle, Loaded, Runtime, StreamHandle, symbols,
+};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Region;
+
+const LIBRARY: &str = "libcuda.so.1";
+/// The oldest driver, as `cuDriverGetVersion` numbers it.
+const OLDEST: c_int = 12_000;
+
+symbols! {
+    /// What is needed before cudarc may be called, and what its newer bindings call by a name that
+    /// older drivers lack.
+    struct Api {
+        fn cuDriverGetVersion(*mut c_int) -> c_int;
+        fn cuEventElapsedTime(*mut f32, *mut c_void, *mut c_void) -> c_int;
+    }
+}
+
+pub(crate) struct Driver {
+    pub(crate) context: Arc<CudaContext>,
+    api: Api,
+    description: String,
+}
+
+/// Calls the driver's function, and turns its status into a `Result`.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        check(stringify!($function), sys::$function($($argument),*))
+    };
+}
+
+impl Driver {
+    pub(super) fn load(index: usize) -> Result<Self> {
+        let unavailable = |message| Error::new(ErrorKind::Unavailable, message);
+        // cudarc panics if the library is missing, and takes no path.
+        let library = Loaded::open(LIBRARY.into()).map_err(|why| {
+            unavailable(format!(
+                "no NVIDIA driver was found; put the folder of {LIBRARY} on LD_LIBRARY_PATH. \
+                 Tried: {why}"
+            ))
+        })?;
+        let api = Api::load(&library)?;
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { (api.cuDriverGetVersion)(&mut version) };
+        let [version_text, oldest] =
+            [version, OLDEST].map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
+        if version < OLDEST {
+            let message = format!("{LIBRARY} offers CUDA {version_text}, but {oldest} is needed");
+            return Err(unavailable(message));
+        }
+
+        let count = CudaContext::device_count().map_err(failed("cuInit"))?;
+        if index >= count as usize {
+            return Err(unavailable(format!("the driver shows {count} GPUs")));
+        }
+        let mut previous = null_mut();
+        // SAFETY: the thread gets back the context that it had, which may be none.
+        let context = unsafe {
+            call!(cuCtxGetCurrent(&mut previous))?;
+            let context = CudaContext::new(index).and_then(|new| Ok((new.name()?, new)));
+            call!(cuCtxSetCurrent(previous))?;
+            context
+        };
+        let (name, context) = context.map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        Ok(Self { context, api, description: format!("{name}, CUDA {version_text}") })
+    }
+}
+
+fn check(function: &str, status: CUresult) -> Result<()> {
+    status.result().map_err(failed(function))
+}
+
+pub(crate) fn failed(function: &str) -> impl FnOnce(DriverError) -> Error {
+    move |error| {
+        let [name, text] = [error.error_name(), error.error_string()]
+            .map(|text| text.map_or("unknown".into(), CStr::to_string_lossy));
+        let failure = Error::vendor(function, error.0 as i32, format_args!("{name}, {text}"));
+        match error.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => failure.reworded(ErrorKind::Unavailable, &failure),
+            _ => failure,
+        }
+    }
+}
+
+fn stream(stream: StreamHandle) -> sys::CUstream {
+    stream.0.0.cast()
+}
+
+fn event(event: EventHandle) -> sys::CUevent {
+    event.0.0.cast()
+}
+
+fn address(region: Region) -> sys::CUdeviceptr {
+    region.as_ptr() as _
+}
+
+impl Runtime for Driver {
+    fn description(&self) -> String {
+        self.description.clone()
+    }
+
+    fn select(&self) -> Result<Option<Handle>> {
+        let (own, mut previous) = (self.context.cu_ctx(), null_mut());
+        // SAFETY: the context is retained for good.
+        unsafe {
+            call!(cuCtxGetCurrent(&mut previous))?;
+            if previous == own {
+                return Ok(None);
+            }
+            call!(cuCtxSetCurrent(own))?;
+        }
+        Ok(Some(Handle(previous.cast())))
+    }
+
+    fn restore(&self, previous: Handle) {
+        // SAFETY: it was current a moment ago. If it has gone since, ours stays.
+        let _ = unsafe { sys::cuCtxSetCurrent(previous.0.cast()) };
+    }
+
+    unsafe fn allocate(&self, bytes: usize, on: StreamHandle) -> Result<*mut u8> {
+        let mut memory = 0;
+        // SAFETY: the trait's contract.
+        unsafe {
+            match self.context.has_async_alloc() {
+                true => call!(cuMemAllocAsync(&mut memory, bytes, stream(on)))?,
+                false => call!(cuMemAlloc_v2(&mut memory, bytes))?,
+            }
+        }
+        Ok(memory as _)
+    }
+
+    unsafe fn free(&self, memory: *mut u8, on: StreamHandle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe {
+            match self.context.has_async_alloc() {
+                true => call!(cuMemFreeAsync(memory as _, stream(on))),
+                false => call!(cuMemFree_v2(memory as _)),
+            }
+        }
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        let mut memory = null_mut();
+        // SAFETY: it writes one pointer.
+        unsafe { call!(cuMemHostAlloc(&mut memory, bytes, 0)) }.map(|()| memory.cast())
+    }
+
+    fn create_stream(&self) -> Result<StreamHandle> {
+        let (mut new, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: it writes one handle.
+        unsafe { call!(cuStreamCreate(&mut new, flags as c_uint)) }?;
+        Ok(StreamHandle(Handle(new.cast())))
+    }
+
+    unsafe fn destroy_stream(&self, old: StreamHandle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(cuStreamDestroy_v2(stream(old))) }
+    }
+
+    unsafe fn check_stream(&self, on: StreamHandle) -> Result<()> {
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let none = status;
+        // SAFETY: the trait's contract.
+        unsafe { call!(cuStreamIsCapturing(stream(on), &mut status)) }?;
+        match status == none {
+            true => Ok(()),
+            false => Err(Error::new(
+                ErrorKind::Unsupported,
+                "the stream is capturing a graph, whose work has no end to wait for",
+            )),
+        }
+    }
+
+    fn create_event(&self, is_timed: bool) -> Result<EventHandle> {
+        use sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+
+        let flags = if is_timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING };
+        let mut new = null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { call!(cuEventCreate(&mut new, flags as c_uint)) }?;
+        Ok(EventHandle(Handle(new.cast())))
+    }
+
+    unsafe fn destroy_event(&self, old: EventHandle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(cuEventDestroy_v2(event(old))) }
+    }
+
+    unsafe fn record(&self, mark: EventHandle, on: StreamHandle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(cuEventRecord(event(mark), stream(on))) }
+    }
+
+    unsafe fn wait(&self, on: StreamHandle, mark: EventHandle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        unsafe { call!(cuStreamWaitEvent(stream(on), event(mark), 0)) }
+    }
+
+    unsafe fn query(&self, mark: EventHandle) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        match unsafe { sys::cuEventQuery(event(mark)) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    unsafe fn elapsed(&self, start: EventHandle, end: EventHandle) -> Option<Result<Duration>> {
+        let mut milliseconds = 0.0;
+        // SAFETY: the trait's contract.
+        Some(match unsafe { (self.api.cuEventElapsedTime)(&mut milliseconds, start.0.0, end.0.0) } {
+            0 => Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()),
+            code => Err(Error::vendor("cuEventElapsedTime", code, "the events have no time")),
+        })
+    }
+
+    unsafe fn copy(
+        &self,
+        dst: Region,
+        src: Region,
+        direction: Direction,
+        on: StreamHandle,
+    ) -> Result<()> {
+        let (len, on) = (dst.len(), stream(on));
+        // SAFETY: the trait's contract.
+        unsafe {
+            match direction {
+                Direction::ToDevice => {
+                    call!(cuMemcpyHtoDAsync_v2(address(dst), src.as_ptr().cast(), len, on))
+                }
+                Direction::ToHost => {
+                    call!(cuMemcpyDtoHAsync_v2(dst.as_ptr().cast(), address(src), len, on))
+                }
+                Direction::Within => call!(cuMemcpyDtoDAsync_v2(address(dst), address(src), len, on)),
+            }
+        }
+    }
+
+    fn max_pattern(&self) -> usize {
+        4
+    }
+
+    unsafe fn fill(&self, dst: Region, pattern: &[u8], on: StreamHandle) -> Result<()> {
+        let (at, count, on) = (address(dst), dst.len() / pattern.len(), stream(on));
+        // SAFETY: the trait's contract.
+        unsafe {
+            match *pattern {
+                [a] => call!(cuMemsetD8Async(at, a, count, on)),
+                [a, b] => call!(cuMemsetD16Async(at, u16::from_ne_bytes([a, b]), count, on)),
+                _ => call!(cuMemsetD32Async(at, bytemuck::pod_read_unaligned(pattern), count, on)),
+            }
+        }
+    }
+}

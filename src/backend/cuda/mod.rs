@@ -1,0 +1,15 @@
+//! NVIDIA GPUs: the CUDA driver through cudarc, and NCCL through a table of our own.
+
+mod driver;
+mod nccl;
+
+pub(crate) use self::driver::{Driver, failed};
+use super::vendor::Accelerator;
+use crate::error::Result;
+use crate::memory::Location;
+
+pub(crate) fn open(index: usize) -> Result<&'static Accelerator> {
+    Accelerator::open(Location::Cuda(index), || {
+        Ok((Box::new(Driver::load(index)?), Box::new(nccl::Nccl::load(index)?)))
+    })
+}

@@ -1,0 +1,314 @@
+//! NCCL's communicators. Every enum crosses as a plain integer, so that new values do no harm.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::path::{Path, PathBuf};
+use std::ptr::null;
+use std::sync::OnceLock;
+
+use crate::backend::vendor::{
+    Communicator, Features, Handle, Library, Message, Operation, Reduction, Search, StreamHandle,
+    symbols,
+};
+use crate::element::{ElementType, ReduceOp};
+use crate::error::{Error, ErrorKind, Result};
+
+/// The first version with [`Config`] as it is here.
+const OLDEST: c_int = 21_700;
+const IN_PROGRESS: c_int = 7;
+
+type Comm = Handle;
+type Stream = Handle;
+type Data = *mut u8;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct UniqueId([u8; 128]);
+
+/// The start of `ncclConfig_t`. NCCL takes its defaults for the fields that came later.
+#[repr(C)]
+struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    cga_cluster_size: c_int,
+    min_ctas: c_int,
+    max_ctas: c_int,
+    net_name: *const c_char,
+}
+
+impl Config {
+    const UNSET: c_int = c_int::MIN;
+    const NON_BLOCKING: Self = Self {
+        size: size_of::<Self>(),
+        magic: 0xcafe_beef,
+        version: OLDEST as c_uint,
+        blocking: 0,
+        cga_cluster_size: Self::UNSET,
+        min_ctas: Self::UNSET,
+        max_ctas: Self::UNSET,
+        net_name: null(),
+    };
+}
+
+symbols! {
+    struct Version {
+        fn ncclGetVersion(*mut c_int) -> c_int;
+    }
+}
+
+symbols! {
+    struct Api {
+        fn ncclGetErrorString(c_int) -> *const c_char;
+        fn ncclGetLastError(Comm) -> *const c_char;
+        fn ncclGetUniqueId(*mut UniqueId) -> c_int;
+        fn ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> c_int;
+        fn ncclCommGetAsyncError(Comm, *mut c_int) -> c_int;
+        fn ncclCommAbort(Comm) -> c_int;
+        fn ncclCommCount(Comm, *mut c_int) -> c_int;
+        fn ncclCommUserRank(Comm, *mut c_int) -> c_int;
+        fn ncclCommCuDevice(Comm, *mut c_int) -> c_int;
+        fn ncclGroupStart() -> c_int;
+        fn ncclGroupEnd() -> c_int;
+        fn ncclAllReduce(Data, Data, usize, c_int, c_int, Comm, Stream) -> c_int;
+        fn ncclReduce(Data, Data, usize, c_int, c_int, c_int, Comm, Stream) -> c_int;
+        fn ncclReduceScatter(Data, Data, usize, c_int, c_int, Comm, Stream) -> c_int;
+        fn ncclBroadcast(Data, Data, usize, c_int, c_int, Comm, Stream) -> c_int;
+        fn ncclAllGather(Data, Data, usize, c_int, Comm, Stream) -> c_int;
+        fn ncclSend(Data, usize, c_int, c_int, Comm, Stream) -> c_int;
+        fn ncclRecv(Data, usize, c_int, c_int, Comm, Stream) -> c_int;
+    }
+}
+
+/// Calls NCCL's function, and turns its status into a `Result`.
+macro_rules! call {
+    ($api:ident.$function:ident($($argument:expr),*)) => {
+        $api.check(stringify!($function), ($api.$function)($($argument),*))
+    };
+}
+
+impl Api {
+    fn check(&self, what: &str, status: c_int) -> Result<()> {
+        if matches!(status, 0 | IN_PROGRESS) {
+            return Ok(());
+        }
+        // SAFETY: each returns a string that stays allocated, and the second ignores its argument.
+        let [text, detail] = unsafe {
+            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(Handle::NULL)]
+                .map(|text| if text.is_null() { c"" } else { CStr::from_ptr(text) })
+                .map(CStr::to_string_lossy)
+        };
+        Err(match detail.trim() {
+            "" => Error::vendor(what, status, text),
+            detail => Error::vendor(what, status, format_args!("{text}; last warning: {detail}")),
+        })
+    }
+}
+
+fn data_type(element: ElementType) -> c_int {
+    match element {
+        ElementType::I8 => 0,
+        ElementType::U8 => 1,
+        ElementType::I32 => 2,
+        ElementType::U32 => 3,
+        ElementType::I64 => 4,
+        ElementType::U64 => 5,
+        ElementType::F16 => 6,
+        ElementType::F32 => 7,
+        ElementType::F64 => 8,
+        ElementType::Bf16 => 9,
+    }
+}
+
+fn operator(op: ReduceOp) -> c_int {
+    match op {
+        ReduceOp::Sum => 0,
+        ReduceOp::Prod => 1,
+        ReduceOp::Max => 2,
+        ReduceOp::Min => 3,
+        ReduceOp::Avg => 4,
+    }
+}
+
+pub(super) struct Nccl {
+    api: Api,
+    features: Features,
+    device: usize,
+}
+
+impl Nccl {
+    pub(super) fn load(device: usize) -> Result<Self> {
+        static LOADED: OnceLock<(Api, String)> = OnceLock::new();
+
+        let (api, version) = match LOADED.get() {
+            Some(loaded) => loaded.clone(),
+            None => load().map(|loaded| LOADED.get_or_init(|| loaded))?.clone(),
+        };
+        let pairs = ElementType::ALL.iter().flat_map(|&element| {
+            ReduceOp::ALL.iter().filter(move |op| op.applies_to(element)).map(move |&op| (element, op))
+        });
+        let features = Features {
+            name: "nccl",
+            version,
+            max_count: isize::MAX as usize,
+            reductions: pairs.collect(),
+            can_abort: true,
+            shares_buffers: true,
+            repeats_peers: true,
+        };
+        Ok(Self { api, features, device })
+    }
+}
+
+fn load() -> Result<(Api, String)> {
+    const VARIABLE: &str = "ASYNC_CCL_NCCL_PATH";
+
+    let names = &["libnccl.so.2", "libnccl.so"];
+    let library = Search { what: "NCCL", variable: VARIABLE, names, folders: wheels() }.load()?;
+    let mut version = 0;
+    // SAFETY: it writes one integer.
+    unsafe { (Version::load(&library)?.ncclGetVersion)(&mut version) };
+    // Before 2.9 the minor version had one digit.
+    let base = if version < 10_000 { 1000 } else { 10_000 };
+    let text = format!("{}.{}.{}", version / base, version % base / 100, version % 100);
+    if version < OLDEST {
+        let path = library.path.display();
+        let message = format!("{path} is NCCL {text}, but 2.17 is needed; set {VARIABLE} to a newer one");
+        return Err(Error::new(ErrorKind::Unavailable, message));
+    }
+    Ok((Api::load(&library)?, text))
+}
+
+/// Where NVIDIA's Python wheel may have put the library: in the active environment, with any
+/// Python on the `PATH`, or in the user's or the system's packages.
+fn wheels() -> Vec<PathBuf> {
+    let list = |name| Vec::from_iter(std::env::var_os(name).iter().flat_map(std::env::split_paths));
+    let prefixes = (list("VIRTUAL_ENV").into_iter().chain(list("CONDA_PREFIX")))
+        .chain(list("PATH").iter().filter_map(|bin| Some(bin.parent()?.into())).collect::<Vec<_>>())
+        .chain(std::env::home_dir().map(|home| home.join(".local")))
+        .chain(["/usr/local", "/usr"].map(PathBuf::from));
+    let pythons = prefixes.flat_map(|prefix| prefix.join("lib").read_dir()).flatten().flatten();
+    let packages = pythons
+        .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"python3"))
+        .flat_map(|entry| ["site-packages", "dist-packages"].map(|name| entry.path().join(name)));
+    // A relative entry would load code from wherever the program happens to run.
+    let packages = list("PYTHONPATH").into_iter().chain(packages).filter(|path| path.is_absolute());
+    packages.map(|packages| Path::join(&packages, "nvidia/nccl/lib")).collect()
+}
+
+impl Library for Nccl {
+    fn features(&self) -> &Features {
+        &self.features
+    }
+
+    fn unique_id(&self) -> Result<Vec<u8>> {
+        let (api, mut id) = (self.api, UniqueId([0; 128]));
+        // SAFETY: it writes one id.
+        unsafe { call!(api.ncclGetUniqueId(&mut id)) }.map(|()| id.0.into())
+    }
+
+    fn connect(&self, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+        let id = UniqueId(id.try_into().map_err(|_| Error::invalid("rank 0 sent no NCCL id"))?);
+        let (api, mut comm, mut config) = (self.api, Handle::NULL, Config::NON_BLOCKING);
+        // SAFETY: NCCL copies the configuration and writes the handle before it returns.
+        let started = unsafe {
+            call!(api.ncclCommInitRankConfig(&mut comm, size as _, id, rank as _, &mut config))
+        };
+        let communicator = Box::new(Open { api, comm });
+        match started {
+            Ok(()) => Ok(communicator),
+            // Aborting a null handle does nothing.
+            Err(error) => {
+ let _ = communicator.release();
+ Err(error) }
+        }
+    }
+
+    unsafe fn adopt(&self, comm: Handle, rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+        let (api, mut found) = (self.api, [0; 3]);
+        // SAFETY: the caller's promise, and each writes one integer.
+        unsafe {
+            call!(api.ncclCommUserRank(comm, &mut found[0]))?;
+            call!(api.ncclCommCount(comm, &mut found[1]))?;
+            call!(api.ncclCommCuDevice(comm, &mut found[2]))?;
+        }
+        let [found, wanted] = [found.map(|value| value as usize), [rank, size, self.device]]
+            .map(|[rank, size, device]| format!("rank {rank} of {size} on cuda:{device}"));
+        if found != wanted {
+            return Err(Error::invalid(format!("the communicator is {found}, but this is {wanted}")));
+        }
+        Ok(Box::new(Open { api, comm }))
+    }
+}
+
+struct Open {
+    api: Api,
+    comm: Comm,
+}
+
+impl Communicator for Open {
+    unsafe fn issue(&mut self, operation: &Operation, stream: StreamHandle) -> Result<()> {
+        let (Self { api, comm }, on, byte) = (&*self, stream.0, data_type(ElementType::U8));
+        let terms = |of: &Reduction| {
+            (of.src.as_ptr(), of.dst.as_ptr(), of.count(), data_type(of.element), operator(of.op))
+        };
+        // SAFETY: the trait's contract, and each count is that of its regions.
+        unsafe {
+            match *operation {
+                Operation::AllReduce(ref reduction) => {
+                    let (src, dst, count, kind, op) = terms(reduction);
+                    call!(api.ncclAllReduce(src, dst, count, kind, op, *comm, on))
+                }
+                Operation::Reduce(ref reduction, root) => {
+                    let (src, dst, count, kind, op) = terms(reduction);
+                    call!(api.ncclReduce(src, dst, count, kind, op, root as _, *comm, on))
+                }
+                Operation::ReduceScatter(ref reduction) => {
+                    let (src, dst, count, kind, op) = terms(reduction);
+                    call!(api.ncclReduceScatter(src, dst, count, kind, op, *comm, on))
+                }
+                Operation::Broadcast(data, root) => {
+                    let (data, len) = (data.as_ptr(), data.len());
+                    call!(api.ncclBroadcast(data, data, len, byte, root as _, *comm, on))
+                }
+                Operation::AllGather { src, dst } => {
+                    call!(api.ncclAllGather(src.as_ptr(), dst.as_ptr(), src.len(), byte, *comm, on))
+                }
+                Operation::Exchange(ref messages) => {
+                    call!(api.ncclGroupStart())?;
+                    let listed = messages.iter().try_for_each(|&Message { is_send, peer, data }| {
+                        let (data, len, peer) = (data.as_ptr(), data.len(), peer as c_int);
+                        match is_send {
+                            true => call!(api.ncclSend(data, len, byte, peer, *comm, on)),
+                            false => call!(api.ncclRecv(data, len, byte, peer, *comm, on)),
+                        }
+                    });
+                    // The group belongs to this thread, and must end whatever happened in it.
+                    listed.and(call!(api.ncclGroupEnd()))
+                }
+            }
+        }
+    }
+
+    fn is_idle(&mut self) -> Result<bool> {
+        let (api, mut status) = (self.api, 0);
+        // SAFETY: the communicator is live, and no other thread is inside it.
+        unsafe { call!(api.ncclCommGetAsyncError(self.comm, &mut status)) }?;
+        api.check("NCCL", status).map(|()| status == 0)
+    }
+
+    fn raw(&self) -> Handle {
+        self.comm
+    }
+
+    /// Destroying would wait for the other ranks. Nothing is lost by an abort, since an operation
+    /// succeeds only once its peers have finished it too.
+    fn release(self: Box<Self>) -> Result<()> {
+        let api = self.api;
+        // SAFETY: this owns the communicator, and no other thread is inside it.
+        unsafe { call!(api.ncclCommAbort(self.comm)) }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,78 @@
+//! Checks the table against NVIDIA's own library and header. Neither needs a GPU.
+
+use std::mem::offset_of;
+use std::process::Command;
+
+use super::*;
+
+/// The folder into which NVIDIA's wheels are unpacked.
+fn wheel_folder() -> PathBuf {
+    PathBuf::from(std::env::var_os("NVIDIA_WHEELS").expect("set NVIDIA_WHEELS")).join("nvidia")
+}
+
+#[test]
+#[ignore = "needs NVIDIA's NCCL wheel on PYTHONPATH"]
+fn the_real_library_is_found_in_its_wheel_and_has_every_function() {
+    let nccl = Nccl::load(0).unwrap();
+    let header = std::fs::read_to_string(wheel_folder().join("nccl/include/nccl.h")).unwrap();
+    let version = ["MAJOR", "MINOR", "PATCH"].map(|part| {
+        let prefix = format!("#define NCCL_{part} ");
+        header.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap()
+    });
+    assert_eq!(nccl.features.version, version.join("."));
+
+    let (first, second) = (nccl.unique_id().unwrap(), nccl.unique_id().unwrap());
+    assert!(first.len() == 128 && first != second);
+
+    let error = Open { api: nccl.api, comm: Handle::NULL }.is_idle().unwrap_err();
+    assert_eq!(error.vendor_code(), Some(4));
+    assert!(error.to_string().contains("invalid argument"), "{error}");
+}
+
+#[test]
+#[ignore = "needs a C compiler, and NVIDIA's wheels in NVIDIA_WHEELS"]
+fn constants_layouts_and_signatures_agree_with_the_real_header() {
+    use ElementType::*;
+    use ReduceOp::*;
+
+    let types = [
+        ("Int8", I8),
+        ("Uint8", U8),
+        ("Int32", I32),
+        ("Uint32", U32),
+        ("Int64", I64),
+        ("Uint64", U64),
+        ("Float16", F16),
+        ("Bfloat16", Bf16),
+        ("Float32", F32),
+        ("Float64", F64),
+    ];
+    let ops = [("Sum", Sum), ("Prod", Prod), ("Min", Min), ("Max", Max), ("Avg", Avg)];
+    let fields = [
+        ("size", offset_of!(Config, size)),
+        ("magic", offset_of!(Config, magic)),
+        ("version", offset_of!(Config, version)),
+        ("blocking", offset_of!(Config, blocking)),
+        ("cgaClusterSize", offset_of!(Config, cga_cluster_size)),
+        ("minCTAs", offset_of!(Config, min_ctas)),
+        ("maxCTAs", offset_of!(Config, max_ctas)),
+        ("netName", offset_of!(Config, net_name)),
+        ("splitShare", size_of::<Config>()),
+    ];
+    let mut claims = vec![
+        format!("ncclSuccess == 0 && ncclInProgress == {IN_PROGRESS}"),
+        format!("sizeof(ncclUniqueId) == {}", size_of::<UniqueId>()),
+        format!("NCCL_CONFIG_UNDEF_INT == {}L", Config::UNSET),
+        format!("ncclConfig_t(NCCL_CONFIG_INITIALIZER).magic == {}u", Config::NON_BLOCKING.magic),
+    ];
+    claims.extend(types.map(|(name, element)| format!("nccl{name} == {}", data_type(element))));
+    claims.extend(ops.map(|(name, op)| format!("nccl{name} == {}", operator(op))));
+    claims.extend(fields.map(|(name, at)| format!("offsetof(ncclConfig_t, {name}) == {at}")));
+
+    let preamble = "#include <climits>\n#include <nccl.h>\n";
+    let includes = ["nccl/include", "cu13/include", "cu13/include/cccl"];
+    let mut compiler = Command::new("c++");
+    compiler.args(includes.map(|folder| format!("-I{}", wheel_folder().join(folder).display())));
+    let tables = [Version::SIGNATURES, Api::SIGNATURES].concat();
+    crate::backend::vendor::abi::check(compiler, preamble, &claims, &tables);
+}

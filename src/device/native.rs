@@ -1,0 +1,151 @@
+//! Living with other code that uses an accelerator: raw handles, foreign memory, your own kernels.
+//!
+//! Handles are the vendor's own, as `void*`: a `CUstream`, an `XPUStream` or an `aclrtStream`, and
+//! likewise for events and communicators.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::marker::PhantomData;
+
+use super::args::{Captured, Pointers};
+use super::{Buffer, Device, LaunchArgs, Stream};
+use crate::backend::vendor::{Handle, OwnedStream, StreamHandle};
+use crate::call::OpKind;
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::memory::Region;
+use crate::sched::{Accesses, Work};
+
+/// A range of device memory, as [`Stream::launch_native`] gives it to a closure.
+///
+/// With cudarc, a reference to it is the kernel argument for a `T*`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct DevicePtr<T> {
+    /// First, so that this can stand for it.
+    address: usize,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T> DevicePtr<T> {
+    pub(super) fn new(region: Region) -> Self {
+        let (address, len) = (region.as_ptr().expose_provenance(), region.len() / size_of::<T>());
+        Self { address, len, element: PhantomData }
+    }
+
+    /// The first element. Write through it only if the range was borrowed mutably.
+    pub fn as_ptr(&self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+/// The vendor's stream, on which a closure of [`Stream::launch_native`] queues its work.
+#[derive(Debug)]
+pub struct NativeStream {
+    device: Device,
+    handle: StreamHandle,
+}
+
+impl NativeStream {
+    /// The device, which is current on the closure's thread.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The vendor's handle.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.handle.0.0
+    }
+}
+
+impl Stream {
+    /// Wraps a stream that other code has made. See [`as_raw`](Self::as_raw) for the order between
+    /// that code's work and this crate's.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a stream of `device`, and of its primary context, for as long as `owner` lives.
+    pub unsafe fn from_raw(
+        device: &Device,
+        raw: *mut c_void,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let accelerator = device.require_accelerator("a vendor's stream")?;
+        // SAFETY: the caller's promise.
+        let native =
+            unsafe { OwnedStream::wrap(accelerator, StreamHandle(Handle(raw)), Box::new(owner)) };
+        let stream = Self::new(device.clone(), Some(native))?;
+        stream.share();
+        Ok(stream)
+    }
+
+    /// The vendor's handle, which is valid while this stream or a clone lives. A host stream has none.
+    ///
+    /// The stream counts as *shared* from then on. What other code queues on it comes before
+    /// whatever is later queued here, recorded here or called [`on`](crate::Group::on) it. For the
+    /// other direction, call [`Work::block`] or [`EventManager::block`](crate::EventManager::block):
+    /// on a shared stream they hold the thread until the vendor has the work in its queue.
+    pub fn as_raw(&self) -> Option<*mut c_void> {
+        let handle = self.queue()?.stream.handle;
+        self.share();
+        Some(handle.0.0)
+    }
+
+    /// Queues work of your own on an accelerator, ordered like a [`launch`](Self::launch).
+    ///
+    /// `closure` gets the vendor's stream, and a [`DevicePtr`] for each range of `args`. It runs on
+    /// a thread of this stream, usually before the work that it follows has finished, so it should
+    /// only queue kernels. The `Work` ends when they have run. If an input proves to hold a failed
+    /// result, the `Work` fails with that cause, whether or not they have.
+    pub fn launch_native<A, F, E>(&self, args: A, closure: F) -> Work
+    where
+        A: LaunchArgs,
+        F: FnOnce(&NativeStream, Pointers<A>) -> Result<(), E> + Send + 'static,
+        E: Into<Box<dyn std::error::Error + Send + Sync>>,
+    {
+        let mut accesses = Accesses::new();
+        let captured = args.capture(&mut accesses);
+        let checked = self.device().require_accelerator("`launch_native`");
+        let checked = checked.and_then(|_| self.device().check_holds(&accesses));
+        let (Some(queue), Ok(())) = (self.queue(), &checked) else {
+            return self.refuse(OpKind::Launch, accesses, checked.expect_err("there is no queue"));
+        };
+        let native = NativeStream { device: self.device().clone(), handle: queue.stream.handle };
+        self.submit_native(queue, OpKind::Launch, accesses, move || {
+            closure(&native, captured.pointers()).map_err(|error| Error::launch(error.into()))
+        })
+    }
+}
+
+impl<T: Element> Buffer<T> {
+    /// Adopts `len` elements of an accelerator's memory. `owner` is dropped, on another thread, once
+    /// the buffer and all work on it are gone; or never, if the device is stuck.
+    ///
+    /// # Safety
+    ///
+    /// `data` is aligned memory of `device` for as long as `owner` lives. Other code touches it only
+    /// in an order that it has arranged with this crate's work, such as on a
+    /// [shared](Stream::as_raw) stream.
+    pub unsafe fn from_raw(
+        device: &Device,
+        data: *mut T,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let accelerator = device.require_accelerator("a device's pointer")?;
+        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
+        let bytes = bytes.ok_or_else(|| Error::invalid(format!("{len} elements are too many")))?;
+        Ok(Self::own(device, (Region::new(data.cast(), bytes), accelerator.keep(Box::new(owner)))))
+    }
+}

@@ -1,0 +1,126 @@
+//! Streams and memory of cudarc.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtrMut, DeviceRepr};
+
+use crate::backend::cuda::{Driver, failed};
+use crate::backend::vendor::{Accelerator, Handle, OwnedStream, Queue, StreamHandle};
+use crate::device::native::{DevicePtr, NativeStream};
+use crate::device::{Buffer, Device, Slice, Stream};
+use crate::element::Element;
+use crate::error::{Error, Result};
+use crate::runtime::{self, block_on};
+use crate::sched::Mode;
+
+// SAFETY: the driver reads as many bytes as the kernel's parameter has, and the address is first.
+unsafe impl<T> DeviceRepr for DevicePtr<T> {}
+
+/// What `CU_STREAM_PER_THREAD` is, which means another stream on each thread.
+const PER_THREAD: usize = 2;
+
+impl Device {
+    /// The GPU's primary context, for loading modules.
+    ///
+    /// # Errors
+    ///
+    /// Unless this is a CUDA device.
+    pub fn cuda_context(&self) -> Result<&Arc<CudaContext>> {
+        let driver = self.accelerator().and_then(|it| (&*it.runtime as &dyn Any).downcast_ref());
+        let context = driver.map(|driver: &Driver| &driver.context);
+        context.ok_or_else(|| Error::invalid(format!("{self} is not a CUDA device")))
+    }
+
+    /// The device of a stream that this crate can use from any thread.
+    fn of_cuda_stream(stream: &CudaStream) -> Result<Self> {
+        if !stream.context().is_primary() {
+            return Err(Error::invalid("NCCL works only in a GPU's primary context"));
+        }
+        if stream.cu_stream() as usize == PER_THREAD {
+            return Err(Error::invalid("the per-thread stream cannot be used from other threads"));
+        }
+        Self::cuda(stream.context().ordinal())
+    }
+}
+
+impl NativeStream {
+    /// This stream for cudarc's `launch_builder`.
+    ///
+    /// # Safety
+    ///
+    /// The result, and whatever is allocated on it, is dropped before the closure returns.
+    pub unsafe fn as_cuda_stream(&self) -> Result<Arc<CudaStream>> {
+        // SAFETY: the stream is of that context, and outlives the closure.
+        Ok(unsafe { self.device().cuda_context()?.wrap_borrowed_stream(self.as_raw().cast()) })
+    }
+}
+
+impl Stream {
+    /// Wraps a stream of cudarc. It counts as [shared](Self::as_raw).
+    pub fn from_cuda_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        let device = Device::of_cuda_stream(&stream)?;
+        // SAFETY: the owner is the stream itself.
+        unsafe { Self::from_raw(&device, stream.cu_stream().cast(), stream) }
+    }
+}
+
+impl<T: Element + DeviceRepr> Buffer<T> {
+    /// Adopts GPU memory of cudarc, without a copy. Work on the buffer comes after what is queued
+    /// on the slice's own stream, and after its other uses that cudarc has tracked.
+    pub fn from_cuda_slice(mut slice: CudaSlice<T>) -> Result<Self> {
+        let (stream, len) = (slice.stream().clone(), slice.len());
+        let device = Device::of_cuda_stream(&stream)?;
+        let accelerator = device.require_accelerator("a CUDA slice")?;
+        let _selected = accelerator.select()?;
+        let (address, _) = slice.device_ptr_mut(&stream);
+        // SAFETY: the slice owns the memory, and its earlier uses are waited for next.
+        let buffer = unsafe { Self::from_raw(&device, address as *mut T, len, slice) }?;
+
+        let handle = StreamHandle(Handle(stream.cu_stream().cast()));
+        // SAFETY: the owner is the stream itself.
+        let stream = unsafe { OwnedStream::wrap(accelerator, handle, Box::new(stream)) };
+        Queue::follow(stream, Slice::from(&buffer).0.claim(Mode::Write));
+        Ok(buffer)
+    }
+
+    /// Waits for all queued work on a GPU buffer, then gives it up. An adopted slice comes back
+    /// without a copy.
+    ///
+    /// # Errors
+    ///
+    /// The cause of a failure mark. To keep the contents in that case, call
+    /// [`clear_failure`](Self::clear_failure) first.
+    pub async fn into_cuda_slice(self) -> Result<CudaSlice<T>> {
+        let (device, len) = (self.device().clone(), self.len());
+        let context = device.cuda_context()?.clone();
+        let (region, owner) = self.into_parts().await?;
+        let accelerator = device.require_accelerator("a CUDA slice")?;
+        let owner = match owner.and_then(Accelerator::give_back).map(|owner| owner.downcast()) {
+            Some(Ok(adopted)) => return Ok(*adopted),
+            other => other.and_then(Result::err).map(|owner| accelerator.keep(owner)),
+        };
+        runtime::unblock(move || {
+            let (_selected, _owner) = (accelerator.select()?, owner);
+            let stream = context.default_stream();
+            // SAFETY: every element is written next, from memory that `_owner` keeps alive.
+            unsafe {
+                let mut slice = stream.alloc(len).map_err(failed("cuMemAlloc"))?;
+                let (to, _) = slice.device_ptr_mut(&stream);
+                let (from, on) = (region.as_ptr() as _, stream.cu_stream());
+                if len > 0 {
+                    cudarc::driver::result::memcpy_dtod_async(to, from, region.len(), on)
+                        .map_err(failed("cuMemcpyDtoDAsync"))?;
+                }
+                stream.synchronize().map_err(failed("cuStreamSynchronize"))?;
+                Ok(slice)
+            }
+        })
+        .await
+    }
+
+    /// The blocking form of [`into_cuda_slice`](Self::into_cuda_slice).
+    pub fn blocking_into_cuda_slice(self) -> Result<CudaSlice<T>> {
+        block_on(self.into_cuda_slice())
+    }
+}

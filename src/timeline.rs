@@ -1,0 +1,226 @@
+//! When each operation was queued, started and finished: as `tracing` spans, and as a trace file.
+//!
+//! The file is in Chrome's JSON trace format, whose closing bracket is optional. Every process of a
+//! job appends whole lines to it, so it can be opened at any time, also after a crash.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, Once};
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tracing::{Level, Span, field};
+
+use crate::call::OpKind;
+use crate::error::{Error, Result};
+
+const VARIABLE: &str = "ASYNC_CCL_TRACE";
+
+static TRACE: LazyLock<Result<Option<Trace>>> = LazyLock::new(|| {
+    let path = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
+    let open = |path: &Path| {
+        let failed = |why| Error::invalid(format!("{VARIABLE}: cannot write to {path:?}: {why}"));
+        Trace::open(path).map_err(failed)
+    };
+    path.map(|path| open(path.as_ref())).transpose()
+});
+
+/// Opens the trace file, if one is asked for. All ranks do so before any can finish joining.
+pub(crate) fn open() -> Result<()> {
+    TRACE.as_ref().map(drop).map_err(Error::clone)
+}
+
+fn trace() -> Option<&'static Trace> {
+    TRACE.as_ref().ok()?.as_ref()
+}
+
+/// Whether anybody wants a [`Probe`].
+#[inline]
+pub(crate) fn is_on() -> bool {
+    trace().is_some() || tracing::span_enabled!(Level::DEBUG)
+}
+
+struct Trace {
+    file: File,
+    /// Stands for this process. Real ids repeat across hosts.
+    process: u64,
+    /// One moment, on this process's clock and on the one that hosts share.
+    epoch: (Instant, Duration),
+    named: Once,
+}
+
+impl Trace {
+    /// Starts the file afresh, unless a running process has it open.
+    fn open(path: &Path) -> io::Result<Self> {
+        let mut file = File::options().create(true).append(true).open(path)?;
+        if file.try_lock().is_ok() {
+            let mut start = Vec::new();
+            if file.metadata()?.is_file() {
+                io::Read::read_to_end(&mut io::Read::take(File::open(path)?, 2), &mut start)?;
+                if !matches!(&start[..], b"" | b"[\n") {
+                    return Err(io::Error::other("it holds something other than a trace"));
+                }
+                file.set_len(0)?;
+            }
+            file.write_all(b"[\n")?;
+        }
+        file.lock_shared()?;
+        let epoch = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let process = RandomState::new().hash_one(std::process::id()) >> 34;
+        Ok(Self { file, process, epoch, named: Once::new() })
+    }
+
+    /// In microseconds, as the format has it.
+    fn time(&self, at: Instant) -> u64 {
+        (self.epoch.1 + at.saturating_duration_since(self.epoch.0)).as_micros() as u64
+    }
+
+    fn write(&self, events: impl IntoIterator<Item = Value>) {
+        let lines = events.into_iter().map(|mut event| {
+            event["pid"] = self.process.into();
+            format!("{event},\n")
+        });
+        if let Err(error) = (&self.file).write_all(String::from_iter(lines).as_bytes()) {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| tracing::warn!("{VARIABLE}: the trace is incomplete: {error}"));
+        }
+    }
+}
+
+/// A stream, or one rank of a group.
+#[derive(Debug)]
+pub(crate) struct Track {
+    id: u64,
+    /// The group's id, and the rank in it.
+    member: Option<(u128, usize)>,
+}
+
+impl Track {
+    pub(crate) fn stream(device: impl std::fmt::Display) -> Arc<Self> {
+        Self::new(None, |id| format!("stream {id} ({device})"))
+    }
+
+    /// The process is named after its rank in its first group.
+    pub(crate) fn group(id: u128, rank: usize) -> Arc<Self> {
+        if let Some(trace) = trace() {
+            trace.named.call_once(|| {
+                trace.write([
+                    json!({"ph": "M", "name": "process_name", "args": {"name": format!("rank {rank}")}}),
+                    json!({"ph": "M", "name": "process_sort_index", "args": {"sort_index": rank}}),
+                ]);
+            });
+        }
+        Self::new(Some((id, rank)), |_| format!("group {:08x}, rank {rank}", id >> 96))
+    }
+
+    fn new(member: Option<(u128, usize)>, name: impl FnOnce(u64) -> String) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+
+        let id = NEXT.fetch_add(1, Relaxed);
+        if let Some(trace) = trace() {
+            trace.write([json!({"ph": "M", "name": "thread_name", "tid": id, "args": {"name": name(id)}})]);
+        }
+        Arc::new(Self { id, member })
+    }
+}
+
+/// What is said about an operation.
+pub(crate) struct Subject {
+    pub(crate) track: Arc<Track>,
+    /// The stream in whose order it runs.
+    pub(crate) stream: Option<Arc<Track>>,
+    pub(crate) kind: OpKind,
+    pub(crate) sequence: u64,
+    /// Of its largest range.
+    pub(crate) bytes: usize,
+    pub(crate) label: Option<String>,
+}
+
+/// Times one operation. It is empty once that has finished.
+pub(crate) struct Probe(Mutex<Option<Timing>>);
+
+struct Timing {
+    subject: Subject,
+    span: Span,
+    queued: Instant,
+    started: Option<Instant>,
+    /// Set if a device's events have told.
+    finished: Option<Instant>,
+}
+
+impl Probe {
+    pub(crate) fn new(subject: Subject) -> Self {
+        let Subject { track, stream, kind, sequence, bytes, label } = &subject;
+        let span = tracing::debug_span!(
+            "operation",
+            group = track.member.map(|(id, _)| format!("{id:032x}")),
+            rank = track.member.map(|(_, rank)| rank),
+            stream = stream.as_ref().map(|stream| stream.id),
+            %kind,
+            sequence,
+            bytes,
+            label,
+            started_us = field::Empty,
+            finished_us = field::Empty,
+            error = field::Empty,
+        );
+        let timing = Timing { subject, span, queued: Instant::now(), started: None, finished: None };
+        Self(Mutex::new(Some(timing)))
+    }
+
+    pub(crate) fn start(&self) {
+        if let Some(timing) = &mut *self.0.lock() {
+            timing.started.get_or_insert_with(Instant::now);
+        }
+    }
+
+    /// A device has just been seen to finish, having taken `duration`.
+    pub(crate) fn ran_for(&self, duration: Duration) {
+        if let Some(timing) = &mut *self.0.lock() {
+            let now = Instant::now();
+            (timing.started, timing.finished) = (now.checked_sub(duration), Some(now));
+        }
+    }
+
+    /// Only the first call counts.
+    pub(crate) fn finish(&self, error: Option<&Error>) {
+        let Some(Timing { subject, span, queued, started, finished }) = self.0.lock().take() else {
+            return;
+        };
+        let finished = finished.unwrap_or_else(Instant::now);
+        let started = started.unwrap_or(finished).clamp(queued, finished.max(queued));
+        span.record("started_us", (started - queued).as_micros() as u64);
+        span.record("finished_us", (finished - queued).as_micros() as u64);
+        span.record("error", error.map(field::display));
+
+        let Some(trace) = trace() else { return };
+        let Subject { track, stream, kind, sequence, bytes, label } = subject;
+        let [queued, started, finished] = [queued, started, finished].map(|at| trace.time(at));
+        let mut args = json!({
+            "sequence": sequence,
+            "bytes": bytes,
+            "queued_for_us": started - queued,
+            "group": track.member.map(|(id, _)| format!("{id:032x}")),
+            "stream": stream.map(|stream| stream.id),
+            "label": label,
+            "error": error.map(Error::to_string),
+        });
+        args.as_object_mut().into_iter().for_each(|args| args.retain(|_, value| !value.is_null()));
+        let mut event = json!({"name": kind.to_string(), "cat": "async-ccl", "tid": track.id, "ts": started, "args": args});
+        if kind.is_point_to_point() {
+            // These overlap each other, which the slices of one track may not.
+            event["id2"] = json!({"local": format!("{}.{sequence}", track.id)});
+            let mut end = event.clone();
+            (event["ph"], end["ph"], end["ts"]) = ("b".into(), "e".into(), finished.into());
+            trace.write([event, end]);
+        } else {
+            (event["ph"], event["dur"]) = ("X".into(), finished.saturating_sub(started).into());
+            trace.write([event]);
+        }
+    }
+}
