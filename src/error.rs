@@ -105,7 +105,13 @@ impl Error {
         let mut ranks = Vec::from_iter(ranks);
         ranks.sort_unstable();
         ranks.dedup();
-        Self(Arc::new(Inner { kind, message: message.into(), ranks, vendor_code: None, source: None }))
+        Self(Arc::new(Inner {
+            kind,
+            message: message.into(),
+            ranks,
+            vendor_code: None,
+            source: None,
+        }))
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -145,12 +151,14 @@ impl Error {
 
     /// The same fault in other words.
     pub(crate) fn reworded(&self, kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self::blaming(kind, self.ranks().to_vec(), message.to_string()).with_code(self.vendor_code())
+        Self::blaming(kind, self.ranks().to_vec(), message.to_string())
+            .with_code(self.vendor_code())
     }
 
     /// The same fault as that of `rank`, which is called `name`.
     pub(crate) fn on_rank(&self, rank: usize, name: &str) -> Self {
-        Self::blaming(self.kind(), [rank], format!("on {name}, {self}")).with_code(self.vendor_code())
+        Self::blaming(self.kind(), [rank], format!("on {name}, {self}"))
+            .with_code(self.vendor_code())
     }
 
     fn with_code(mut self, code: Option<i32>) -> Self {
@@ -197,7 +205,8 @@ impl From<&Error> for WireError {
 impl From<WireError> for Error {
     fn from(wire: WireError) -> Self {
         let kind = ErrorKind::ALL.get(usize::from(wire.kind)).copied();
-        Self::blaming(kind.unwrap_or(ErrorKind::PeerLost), wire.ranks, wire.message).with_code(wire.vendor_code)
+        Self::blaming(kind.unwrap_or(ErrorKind::PeerLost), wire.ranks, wire.message)
+            .with_code(wire.vendor_code)
     }
 }
 

@@ -64,7 +64,8 @@ pub use half;
 pub use crate::backend::host::{OpRecord, OpState};
 pub use crate::call::OpKind;
 pub use crate::device::{
-    AnySliceMut, Buffer, Capabilities, Device, EventManager, LaunchArgs, Slice, SliceMut, Stream, native,
+    AnySliceMut, Buffer, Capabilities, Device, EventManager, LaunchArgs, Slice, SliceMut, Stream,
+    native,
 };
 pub use crate::element::{Element, ElementType, ReduceOp};
 pub use crate::error::{Error, ErrorKind, Result};

@@ -1,8 +1,11 @@
 //! When each operation was queued, started and finished: as `tracing` spans, and as a trace file.
 //!
 //! The file is in Chrome's JSON trace format, whose closing bracket is optional. Every process of a
-//! job appends whole lines to it, so it can be opened at any time, also after a crash.
+//! job appends whole lines to it, so it can be opened at any time, also after a crash. It is
+//! written without `serde_json`, whose comparisons with numbers would spoil type inference in every
+//! program that links this crate.
 
+use std::fmt::{self, Write as _};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
@@ -13,7 +16,6 @@ use std::sync::{Arc, LazyLock, Once};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
-use serde_json::{Value, json};
 use tracing::{Level, Span, field};
 
 use crate::call::OpKind;
@@ -80,12 +82,12 @@ impl Trace {
         (self.epoch.1 + at.saturating_duration_since(self.epoch.0)).as_micros() as u64
     }
 
-    fn write(&self, events: impl IntoIterator<Item = Value>) {
-        let lines = events.into_iter().map(|mut event| {
-            event["pid"] = self.process.into();
-            format!("{event},\n")
-        });
-        if let Err(error) = (&self.file).write_all(String::from_iter(lines).as_bytes()) {
+    /// Each event is a phase and the other members of its object.
+    fn write<const N: usize>(&self, events: [(char, String); N]) {
+        let pid = self.process;
+        let lines =
+            events.map(|(phase, rest)| format!("{{\"ph\":\"{phase}\",\"pid\":{pid},{rest}}},\n"));
+        if let Err(error) = (&self.file).write_all(lines.concat().as_bytes()) {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| tracing::warn!("{VARIABLE}: the trace is incomplete: {error}"));
         }
@@ -101,7 +103,7 @@ pub(crate) struct Track {
 }
 
 impl Track {
-    pub(crate) fn stream(device: impl std::fmt::Display) -> Arc<Self> {
+    pub(crate) fn stream(device: impl fmt::Display) -> Arc<Self> {
         Self::new(None, |id| format!("stream {id} ({device})"))
     }
 
@@ -110,8 +112,8 @@ impl Track {
         if let Some(trace) = trace() {
             trace.named.call_once(|| {
                 trace.write([
-                    json!({"ph": "M", "name": "process_name", "args": {"name": format!("rank {rank}")}}),
-                    json!({"ph": "M", "name": "process_sort_index", "args": {"sort_index": rank}}),
+                    ('M', format!(r#""name":"process_name","args":{{"name":"rank {rank}"}}"#)),
+                    ('M', format!(r#""name":"process_sort_index","args":{{"sort_index":{rank}}}"#)),
                 ]);
             });
         }
@@ -123,7 +125,11 @@ impl Track {
 
         let id = NEXT.fetch_add(1, Relaxed);
         if let Some(trace) = trace() {
-            trace.write([json!({"ph": "M", "name": "thread_name", "tid": id, "args": {"name": name(id)}})]);
+            let name = Json(&name(id)).to_string();
+            trace.write([(
+                'M',
+                format!(r#""name":"thread_name","tid":{id},"args":{{"name":{name}}}"#),
+            )]);
         }
         Arc::new(Self { id, member })
     }
@@ -169,7 +175,8 @@ impl Probe {
             finished_us = field::Empty,
             error = field::Empty,
         );
-        let timing = Timing { subject, span, queued: Instant::now(), started: None, finished: None };
+        let timing =
+            Timing { subject, span, queued: Instant::now(), started: None, finished: None };
         Self(Mutex::new(Some(timing)))
     }
 
@@ -201,26 +208,44 @@ impl Probe {
         let Some(trace) = trace() else { return };
         let Subject { track, stream, kind, sequence, bytes, label } = subject;
         let [queued, started, finished] = [queued, started, finished].map(|at| trace.time(at));
-        let mut args = json!({
-            "sequence": sequence,
-            "bytes": bytes,
-            "queued_for_us": started - queued,
-            "group": track.member.map(|(id, _)| format!("{id:032x}")),
-            "stream": stream.map(|stream| stream.id),
-            "label": label,
-            "error": error.map(Error::to_string),
-        });
-        args.as_object_mut().into_iter().for_each(|args| args.retain(|_, value| !value.is_null()));
-        let mut event = json!({"name": kind.to_string(), "cat": "async-ccl", "tid": track.id, "ts": started, "args": args});
+        let optional = [
+            ("group", track.member.map(|(id, _)| format!("{id:032x}"))),
+            ("stream", stream.map(|stream| stream.id.to_string())),
+            ("label", label),
+            ("error", error.map(Error::to_string)),
+        ];
+        let optional = optional
+            .iter()
+            .filter_map(|(name, text)| Some(format!(r#","{name}":{}"#, Json(text.as_ref()?))));
+        let (waited, optional, tid) = (started - queued, String::from_iter(optional), track.id);
+        let name = format!(r#""name":"{kind}","cat":"async-ccl","tid":{tid}"#);
+        let args = format!(
+            r#""args":{{"sequence":{sequence},"bytes":{bytes},"queued_for_us":{waited}{optional}}}"#
+        );
         if kind.is_point_to_point() {
             // These overlap each other, which the slices of one track may not.
-            event["id2"] = json!({"local": format!("{}.{sequence}", track.id)});
-            let mut end = event.clone();
-            (event["ph"], end["ph"], end["ts"]) = ("b".into(), "e".into(), finished.into());
-            trace.write([event, end]);
+            let name = format!(r#"{name},"id2":{{"local":"{tid}.{sequence}"}}"#);
+            trace.write([
+                ('b', format!(r#"{name},"ts":{started},{args}"#)),
+                ('e', format!(r#"{name},"ts":{finished}"#)),
+            ]);
         } else {
-            (event["ph"], event["dur"]) = ("X".into(), finished.saturating_sub(started).into());
-            trace.write([event]);
+            let duration = finished.saturating_sub(started);
+            trace.write([('X', format!(r#"{name},"ts":{started},"dur":{duration},{args}"#))]);
         }
+    }
+}
+
+/// Displays text as a JSON string.
+struct Json<'a>(&'a str);
+
+impl fmt::Display for Json<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_char('"')?;
+        self.0.chars().try_for_each(|char| match char {
+            '"' | '\\' | ..' ' => write!(f, "\\u{:04x}", u32::from(char)),
+            _ => f.write_char(char),
+        })?;
+        f.write_char('"')
     }
 }

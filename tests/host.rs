@@ -1,8 +1,5 @@
 //! The behavioural suite on the host device, and what only the host promises.
 
-mod common;
-mod suite;
-
 mod host {
     mod arithmetic;
     mod large;
@@ -10,11 +7,14 @@ mod host {
     mod transports;
 }
 
-use crate::common::memory::Origin;
-use crate::common::ranks::{Layout, Mode, Wire};
-use crate::suite::Target;
+use suite::Target;
+use suite::common::memory::Origin;
+use suite::common::ranks::{Layout, Mode, Wire};
 
-const HOST: Target = Target { all_layouts, few_layouts, origins: &Origin::ALL };
+fn host() -> Target {
+    let (all_layouts, few_layouts) = (all_layouts(), few_layouts());
+    Target { all_layouts, few_layouts, origins: &Origin::ALL, machine: None }
+}
 
 /// Every size on every wire. The modes rotate, so that each meets every wire and most sizes.
 fn all_layouts() -> Vec<Layout> {
@@ -36,7 +36,7 @@ fn few_layouts() -> Vec<Layout> {
     ]
 }
 
-suite::tests!(HOST);
+suite::tests!(host());
 
 /// Without spinning every wait sleeps, so a lost wake-up is a hang.
 #[test]
@@ -45,5 +45,5 @@ fn every_case_passes_without_spinning() {
         variables: &[("ASYNC_CCL_SPIN", "0")],
         ..Layout::host(size, wire, Mode::Processes)
     });
-    Target { origins: &[Origin::Either], ..HOST }.run(&layouts, every_case);
+    Target { origins: &[Origin::Either], ..host() }.run_every_case(&layouts);
 }

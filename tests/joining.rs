@@ -342,8 +342,8 @@ fn the_start_up_deadline_covers_a_meeting_that_nobody_serves() {
 #[cfg(target_os = "linux")]
 mod listening {
     use std::collections::{BTreeSet, HashMap};
-    use std::sync::{Arc, Mutex};
     use std::net::IpAddr;
+    use std::sync::{Arc, Mutex};
     use std::{fs, thread};
 
     use super::*;

@@ -81,8 +81,8 @@ impl<T: Element> Captured for Shared<T> {
     type Pointers = DevicePtr<T>;
 
     fn pointers(self) -> DevicePtr<T> {
- DevicePtr::new(self.0)
- }
+        DevicePtr::new(self.0)
+    }
 
     unsafe fn view<'a>(self) -> &'a [T] {
         // SAFETY: the running task reads this range of a `Buffer<T>`, so nothing writes to it.
@@ -95,8 +95,8 @@ impl<T: Element> Captured for Exclusive<T> {
     type Pointers = DevicePtr<T>;
 
     fn pointers(self) -> DevicePtr<T> {
- DevicePtr::new(self.0)
- }
+        DevicePtr::new(self.0)
+    }
 
     unsafe fn view<'a>(self) -> &'a mut [T] {
         // SAFETY: the running task writes this range of a `Buffer<T>`, so no other task touches
@@ -131,9 +131,11 @@ impl<A: Capture> Capture for Vec<A> {
 
 impl<C: Captured> Captured for Vec<C> {
     type View<'a> = Vec<C::View<'a>>;
- type Pointers = Vec<C::Pointers>;
+    type Pointers = Vec<C::Pointers>;
 
- fn pointers(self) -> Self::Pointers { self.into_iter().map(C::pointers).collect() }
+    fn pointers(self) -> Self::Pointers {
+        self.into_iter().map(C::pointers).collect()
+    }
 
     unsafe fn view<'a>(self) -> Self::View<'a> {
         // SAFETY: the caller's promise covers every part.
@@ -149,9 +151,9 @@ impl Capture for () {
 
 impl Captured for () {
     type View<'a> = ();
- type Pointers = ();
+    type Pointers = ();
 
- fn pointers(self) {}
+    fn pointers(self) {}
 
     unsafe fn view<'a>(self) -> Self::View<'a> {}
 }

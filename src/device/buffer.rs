@@ -97,7 +97,7 @@ impl<T: Element> Buffer<T> {
         }
 
         let storage = Storage::new(Region::of_mut(data), Location::Host, None);
- use_it(Scope(Self::new(Device::host(), storage)).0.slice_mut(..))
+        use_it(Scope(Self::new(Device::host(), storage)).0.slice_mut(..))
     }
 
     /// The number of elements.
@@ -142,7 +142,7 @@ impl<T: Element> Buffer<T> {
     /// The cause of a failure mark; or `InvalidArgument`, if the buffer is not on the host.
     pub async fn read(&self) -> Result<&[T]> {
         self.check_on_host()?;
- let region = self.settled(Mode::Read).await?;
+        let region = self.settled(Mode::Read).await?;
         // SAFETY: every writer has retired, and queuing another needs `&mut self`.
         Ok(unsafe { region.as_slice() })
     }
@@ -151,7 +151,7 @@ impl<T: Element> Buffer<T> {
     /// [`read`](Self::read) does.
     pub async fn write(&mut self) -> Result<&mut [T]> {
         self.check_on_host()?;
- let region = self.settled(Mode::Write).await?;
+        let region = self.settled(Mode::Write).await?;
         // SAFETY: every access has retired, and queuing another needs `self`.
         Ok(unsafe { region.as_mut_slice() })
     }
@@ -159,7 +159,9 @@ impl<T: Element> Buffer<T> {
     /// Waits for the queued work that writes to the buffer, then copies its contents from any
     /// device.
     pub async fn to_vec(&self) -> Result<Vec<T>> {
-        let Some(device) = self.device.accelerator() else { return Ok(self.read().await?.to_vec()) };
+        let Some(device) = self.device.accelerator() else {
+            return Ok(self.read().await?.to_vec());
+        };
         self.settled(Mode::Read).await?;
         // The task must be finished, so it is made only once there is a runtime to do that.
         runtime::handle()?;

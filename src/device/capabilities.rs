@@ -39,7 +39,7 @@ impl Capabilities {
     /// Whether operations of this kind are offered.
     pub fn supports(&self, kind: OpKind) -> bool {
         // What a library lacks is built from what it has.
- OpKind::ALL.contains(&kind)
+        OpKind::ALL.contains(&kind)
     }
 
     /// Whether elements of this type can be reduced with `op`.

@@ -128,7 +128,9 @@ impl Device {
     #[inline]
     pub(crate) fn check_holds(&self, accesses: &[Access]) -> Result<()> {
         match accesses.iter().map(Access::location).find(|&found| found != self.location()) {
-            Some(found) => Err(Error::invalid(format!("a buffer is on {found}, but must be on {self}"))),
+            Some(found) => {
+                Err(Error::invalid(format!("a buffer is on {found}, but must be on {self}")))
+            }
             None => Ok(()),
         }
     }

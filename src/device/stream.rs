@@ -139,7 +139,8 @@ impl Stream {
             Some(queue) => {
                 let OwnedStream { device, handle, .. } = *queue.stream;
                 // SAFETY: the flight holds the stream and both ranges.
-                let copy = move || unsafe { device.runtime.copy(to.0, from.0, Direction::Within, handle) };
+                let copy =
+                    move || unsafe { device.runtime.copy(to.0, from.0, Direction::Within, handle) };
                 self.submit_native(queue, OpKind::Copy, accesses, copy)
             }
             // SAFETY: the running task has both ranges, which borrowing made disjoint.
@@ -163,10 +164,13 @@ impl Stream {
     }
 
     fn fill_on(&self, device: &'static Accelerator, dst: RawSlice<'_>, mut pattern: &[u8]) -> Work {
-        while let (front, back) = pattern.split_at(pattern.len() / 2) && front == back {
+        while let (front, back) = pattern.split_at(pattern.len() / 2)
+            && front == back
+        {
             pattern = front;
         }
-        let (accesses, pattern): (Accesses, _) = (smallvec![dst.access(Mode::Write)], pattern.to_vec());
+        let (accesses, pattern): (Accesses, _) =
+            (smallvec![dst.access(Mode::Write)], pattern.to_vec());
         let region = accesses[0].region();
         let is_native = dst.len > 0 && pattern.len() <= device.runtime.max_pattern();
         match self.queue().filter(|_| is_native && *dst.device == self.device) {
@@ -177,7 +181,8 @@ impl Stream {
                 self.submit_native(queue, OpKind::Fill, accesses, fill)
             }
             // SAFETY: the running task writes this range.
-            None => self.submit(OpKind::Fill, accesses, move || unsafe { device.fill(region, &pattern) }),
+            None => self
+                .submit(OpKind::Fill, accesses, move || unsafe { device.fill(region, &pattern) }),
         }
     }
 
@@ -273,12 +278,11 @@ pub(super) fn wait_for_launch(node: Arc<Node>) -> Result<()> {
         Reached::new(node.clone(), Milestone::Launched).await;
         node.check()
     };
-    block_on(within(LONGEST_BLOCK, launched, || "the work before a shared stream's".into())).map_err(|error| {
-        match error.kind() {
+    block_on(within(LONGEST_BLOCK, launched, || "the work before a shared stream's".into()))
+        .map_err(|error| match error.kind() {
             ErrorKind::WaitElapsed => error.reworded(ErrorKind::DeadlineExceeded, &error),
             _ => error,
-        }
-    })
+        })
 }
 
 impl Work {

@@ -13,8 +13,8 @@ use crate::backend::vendor::Handle;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::rendezvous::{Deadline, Invitation, MAX_RANKS, Store, UniqueId};
-use crate::{runtime, timeline};
 use crate::transport::{Card, Listener, Transport};
+use crate::{runtime, timeline};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
 const DEFAULT_RECOVERY_WAIT: Duration = Duration::from_secs(5);
@@ -158,7 +158,7 @@ impl GroupBuilder {
                 .connect(listener, deadline)
                 .await?;
             let mut group = Group::new(membership, device, settings);
- group.attach(adopted).await.map(|()| group)
+            group.attach(adopted).await.map(|()| group)
         })
         .await
     }
@@ -187,7 +187,9 @@ impl GroupBuilder {
         }
         for (rank, device) in devices.iter().enumerate() {
             if device.accelerator().is_some() && devices[..rank].contains(device) {
-                return Err(Error::invalid(format!("{device} cannot hold two ranks of one process")));
+                return Err(Error::invalid(format!(
+                    "{device} cannot hold two ranks of one process"
+                )));
             }
         }
         runtime::run(connect_locally(devices.to_vec(), settings, None)).await
@@ -226,7 +228,8 @@ async fn connect_locally(
     settings: Settings,
     adopted: Option<Handle>,
 ) -> Result<Vec<Group>> {
-    let listeners: Vec<_> = devices.iter().map(|device| settings.listen(device)).collect::<Result<_>>()?;
+    let listeners: Vec<_> =
+        devices.iter().map(|device| settings.listen(device)).collect::<Result<_>>()?;
     let cards = Vec::from_iter(listeners.iter().map(|listener| listener.card().clone()));
     let (cards, deadline) = (&cards, settings.connect_deadline());
     let connect = |(rank, (listener, device))| async move {

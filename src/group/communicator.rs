@@ -27,9 +27,13 @@ impl Group {
     /// `call` neither keeps nor ends the communicator. If it queues operations, all of this group's
     /// have finished, every rank queues the same ones, and they finish before the group's next call.
     /// Nothing checks them, and they have no deadline.
-    pub unsafe fn with_raw_communicator<R>(&self, call: impl FnOnce(*mut c_void) -> R) -> Result<R> {
+    pub unsafe fn with_raw_communicator<R>(
+        &self,
+        call: impl FnOnce(*mut c_void) -> R,
+    ) -> Result<R> {
         let channel = self.membership.channel.as_ref();
-        let channel = channel.ok_or_else(|| Error::invalid("the group has no vendor's communicator"))?;
+        let channel =
+            channel.ok_or_else(|| Error::invalid("the group has no vendor's communicator"))?;
         channel.lend(|raw| call(raw.0))
     }
 
@@ -43,9 +47,14 @@ impl Group {
         let (engine, cards) = (membership.engine.clone(), &membership.cards);
         let shares_process = (1..cards.len())
             .any(|rank| cards[..rank].iter().any(|card| card.shares_process_with(&cards[rank])));
-        let channel =
-            Channel::new(device, engine.clone(), membership.rank, membership.layout, shares_process)
-                .inspect_err(|error| engine.fail(error.clone()))?;
+        let channel = Channel::new(
+            device,
+            engine.clone(),
+            membership.rank,
+            membership.layout,
+            shares_process,
+        )
+        .inspect_err(|error| engine.fail(error.clone()))?;
         membership.channel = Some(channel.clone());
 
         let connected = async {
@@ -63,13 +72,15 @@ impl Group {
                 }
             };
             if self.rank() == 0 {
-                let told = Vec::from_iter(others.clone().map(|rank| self.tell(rank, &id, ENVELOPE)));
+                let told =
+                    Vec::from_iter(others.clone().map(|rank| self.tell(rank, &id, ENVELOPE)));
                 let heard = try_join_all(others.map(|rank| self.hear(rank, 4)));
                 try_join(connect, try_join(try_join_all(told), heard)).await?;
                 try_join_all((1..size).map(|rank| self.tell(rank, &[], 4))).await?;
             } else {
                 let answer = self.hear(0, 4);
-                try_join(async { connect.await.map(|()| self.tell(0, &[], 4))?.await }, answer).await?;
+                try_join(async { connect.await.map(|()| self.tell(0, &[], 4))?.await }, answer)
+                    .await?;
             }
             Ok(())
         };

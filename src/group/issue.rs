@@ -171,13 +171,14 @@ impl Group {
     fn request(&mut self, draft: Draft, sequence: u64, executor: Arc<dyn Executor>) -> Request {
         let (Draft { call, shape, accesses }, options) = (draft, &self.options);
         let order = options.stream.as_ref().map(|stream| &stream.order);
-        let task = Task::new(call.kind, sequence, Some(executor), accesses, order.cloned(), |node| {
-            match order {
-                Some(order) if options.shares_stream_slot => order.precede(node),
-                Some(order) => order.append(node),
-                None => {}
-            }
-        });
+        let task =
+            Task::new(call.kind, sequence, Some(executor), accesses, order.cloned(), |node| {
+                match order {
+                    Some(order) if options.shares_stream_slot => order.precede(node),
+                    Some(order) => order.append(node),
+                    None => {}
+                }
+            });
         let stream = options.stream.as_ref().map(|stream| &stream.track);
         task.trace(&self.membership.track, stream, options.label.as_deref());
         if options.in_batch {

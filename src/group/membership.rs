@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use futures::FutureExt;
-use futures::future::{join, OptionFuture};
+use futures::future::{OptionFuture, join};
 use futures_lite::future::or;
 
 use crate::backend::host::{Absence, Engine, Leaving};
@@ -171,7 +171,9 @@ impl Drop for Membership {
         let how = if std::thread::panicking() { Leaving::Panicked } else { Leaving::Dropped };
         let (mut remains, start) = (self.engine.leave(Some(how)), Instant::now());
         // The process may exit next, so this cannot be left to another thread.
-        while !(remains.dispose() && self.released().now_or_never().is_some()) && start.elapsed() < DROP_LINGER {
+        while !(remains.dispose() && self.released().now_or_never().is_some())
+            && start.elapsed() < DROP_LINGER
+        {
             std::thread::sleep(Duration::from_micros(100));
         }
     }

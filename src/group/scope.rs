@@ -114,7 +114,7 @@ impl Group {
 
         let members = self.batched.split_off(first.min(self.batched.len()));
         let stream = self.options.stream.as_ref().filter(|_| !self.options.shares_stream_slot);
- let stream = stream.map(|stream| stream.order.clone());
+        let stream = stream.map(|stream| stream.order.clone());
         let work = sched::batch(kind, members, self.membership.engine.clone(), stream);
         if self.options.in_batch {
             self.batched.push(work.node().clone());

@@ -111,7 +111,8 @@ impl Group {
 
 /// Blames the ranks of the new group by their old numbers, which are all that the caller knows.
 fn renumber(error: &Error, kind: OpKind, old_ranks: &[usize]) -> Error {
-    let mut ranks = Vec::from_iter(error.ranks().iter().filter_map(|&new| old_ranks.get(new).copied()));
+    let mut ranks =
+        Vec::from_iter(error.ranks().iter().filter_map(|&new| old_ranks.get(new).copied()));
     ranks.sort_unstable();
     if ranks == error.ranks() {
         return error.clone();

@@ -176,7 +176,10 @@ fn check<T: Reference>(sources: &[Vec<T>], in_place: Option<usize>, rng: &mut Rn
                 );
             }
             for (i, source) in sources.iter().enumerate().filter(|&(i, _)| i != dst) {
-                assert!(buffers[i].contents(len) == cast_slice(source), "source {i} changed");
+                assert!(
+                    buffers[i].contents(len) == cast_slice::<_, u8>(source),
+                    "source {i} changed"
+                );
             }
         }
     }

@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -127,8 +127,10 @@ impl Node {
     pub(crate) fn expire(self: Arc<Self>, start: Instant, limit: Duration) {
         drop(runtime::detach(async move {
             let reported = Reached::unaided(self.clone(), Milestone::Reported);
-            if tokio::time::timeout(limit.saturating_sub(start.elapsed()), reported).await.is_err() {
-                let message = format!("{} #{} passed its {limit:?} deadline", self.kind, self.sequence);
+            if tokio::time::timeout(limit.saturating_sub(start.elapsed()), reported).await.is_err()
+            {
+                let message =
+                    format!("{} #{} passed its {limit:?} deadline", self.kind, self.sequence);
                 self.report(Err(Error::new(ErrorKind::DeadlineExceeded, message)));
             }
             Ok(())
@@ -322,7 +324,8 @@ impl Future for Reached {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let Self { node, milestone, listener, drives } = &mut *self;
-        if *drives && !node.has(*milestone)
+        if *drives
+            && !node.has(*milestone)
             && let Some(executor) = &node.executor
             && executor.drive(node) == Drive::Again
             && !node.has(*milestone)

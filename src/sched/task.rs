@@ -72,7 +72,12 @@ impl Task {
 
     /// Puts the task on the timeline, if anybody is looking.
     #[inline]
-    pub(crate) fn trace(&self, track: &Arc<Track>, stream: Option<&Arc<Track>>, label: Option<&str>) {
+    pub(crate) fn trace(
+        &self,
+        track: &Arc<Track>,
+        stream: Option<&Arc<Track>>,
+        label: Option<&str>,
+    ) {
         if timeline::is_on() {
             self.node.set_probe(Probe::new(Subject {
                 track: track.clone(),

@@ -125,7 +125,7 @@ impl Operation {
                 Ok(())
             }
             Self::Split => {
-                let part = group.split(0, 0).await?;
+                let part = group.split(0, -(rank as i64)).await?;
                 assert_eq!((part.rank(), part.size()), (rank, size));
                 Ok(())
             }

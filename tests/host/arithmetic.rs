@@ -4,16 +4,18 @@ use async_ccl::ReduceOp::{self, Avg, Max, Min, Prod, Sum};
 use async_ccl::half::{bf16, f16};
 use async_ccl::{Element, Group};
 
-use crate::common::collective::{Collective, Form};
-use crate::common::memory::{Memory, Origin};
-use crate::common::ranks::{Layout, Mode, Wire};
-use crate::common::sample::{OPS, Sample, Values, assert_same, draw, reduce};
-use crate::suite::check::{assert_holds, check};
-use crate::suite::collectives::calls;
-use crate::suite::{Target, for_each_type};
-use crate::{HOST, all_layouts, few_layouts};
+use crate::{all_layouts, few_layouts};
+use suite::check::{assert_holds, check};
+use suite::collectives::calls;
+use suite::common::collective::{Collective, Form};
+use suite::common::memory::{Memory, Origin};
+use suite::common::ranks::{Layout, Mode, Wire};
+use suite::common::sample::{OPS, Sample, Values, assert_same, draw, reduce};
+use suite::{Target, for_each_type};
 
-const ANY_MEMORY: Target = Target { origins: &[Origin::Either], ..HOST };
+fn target() -> Target {
+    Target { origins: &[Origin::Either], ..crate::host() }
+}
 
 /// Every reducing form at every count with each of `ops`.
 fn reductions(size: usize, ops: &[ReduceOp], counts: &[usize]) -> Vec<Collective> {
@@ -52,7 +54,7 @@ fn the_data_tell_orders_of_addition_apart() {
 #[test]
 fn up_to_eight_ranks_add_in_rank_order() {
     let layouts = Vec::from_iter(all_layouts().into_iter().filter(|layout| layout.size <= 8));
-    ANY_MEMORY.run(&layouts, async |world, memory| {
+    target().run(&layouts, async |world, memory| {
         let calls = reductions(world.size(), &[Sum], &[11, 403, 5003]);
         for_each_type!(T in [f16, bf16, f32, f64] => {
             check::<T>(world, memory, Values::Rounding, &calls).await
@@ -62,7 +64,7 @@ fn up_to_eight_ranks_add_in_rank_order() {
 
 #[test]
 fn every_operator_rounds_as_the_reference_does() {
-    ANY_MEMORY.run(&few_layouts(), async |world, memory| {
+    target().run(&few_layouts(), async |world, memory| {
         let mut calls = reductions(world.size(), &OPS, &[9, 2503]);
         calls.extend(reductions(world.size(), &[Avg], &[150_001]));
         for values in [Values::Rounding, Values::Extreme] {
@@ -92,7 +94,7 @@ fn nine_ranks_get_the_same_bits_at_any_length_and_offset() {
     }
 
     let layouts = Wire::ALL.map(|wire| Layout::host(9, wire, Mode::Threads));
-    ANY_MEMORY.run(&layouts, async |world, memory| {
+    target().run(&layouts, async |world, memory| {
         compare::<f32>(world, memory).await;
         compare::<bf16>(world, memory).await;
     });
@@ -100,7 +102,7 @@ fn nine_ranks_get_the_same_bits_at_any_length_and_offset() {
 
 #[test]
 fn a_sum_starts_at_rank_zero() {
-    HOST.run(&three_ranks(), async |world, memory| {
+    crate::host().run(&three_ranks(), async |world, memory| {
         assert_reduces(world, memory, Sum, [1e30_f32, -1e30, 1.0], 1.0).await;
         assert_reduces(world, memory, Sum, [1.0_f32, 1e30, -1e30], 0.0).await;
         assert_reduces(world, memory, Sum, [-0.0_f64; 3], -0.0).await;
@@ -109,7 +111,7 @@ fn a_sum_starts_at_rank_zero() {
 
 #[test]
 fn half_precision_accumulates_in_f32_and_rounds_once() {
-    HOST.run(&three_ranks(), async |world, memory| {
+    crate::host().run(&three_ranks(), async |world, memory| {
         for (op, column, expected) in [
             (Sum, [2048.0, 1.0, 1.0], 2050.0),
             (Sum, [60_000.0, 60_000.0, -60_000.0], 60_000.0),
@@ -126,7 +128,7 @@ fn half_precision_accumulates_in_f32_and_rounds_once() {
 
 #[test]
 fn an_average_divides_the_sum() {
-    HOST.run(&three_ranks(), async |world, memory| {
+    crate::host().run(&three_ranks(), async |world, memory| {
         // Multiplying by a third gives the next number up.
         assert_reduces(world, memory, Avg, [1.0_f32, 2.0, 2.0], 5.0 / 3.0).await;
     });
@@ -134,7 +136,7 @@ fn an_average_divides_the_sum() {
 
 #[test]
 fn integers_wrap_and_compare_with_their_own_sign() {
-    HOST.run(&three_ranks(), async |world, memory| {
+    crate::host().run(&three_ranks(), async |world, memory| {
         assert_reduces(world, memory, Sum, [200_u8, 100, 1], 45).await;
         assert_reduces(world, memory, Sum, [i64::MAX, 1, 0], i64::MIN).await;
         assert_reduces(world, memory, Prod, [i8::MIN, -1, 1], i8::MIN).await;
@@ -146,7 +148,7 @@ fn integers_wrap_and_compare_with_their_own_sign() {
 
 #[test]
 fn nan_wins_from_any_rank_and_zeros_are_ordered() {
-    HOST.run(&three_ranks(), async |world, memory| {
+    crate::host().run(&three_ranks(), async |world, memory| {
         for rank in 0..3 {
             let mut column = [f32::NEG_INFINITY, 1.0, f32::INFINITY];
             column[rank] = f32::from_bits(0xffc0_1234);

@@ -3,9 +3,9 @@
 use async_ccl::{ErrorKind, ReduceOp};
 
 use crate::all_layouts;
-use crate::common::fails_with;
-use crate::common::ranks::{Layout, Mode, Wire, run};
-use crate::common::sample::{Values, assert_same, draw, payload, reduce};
+use suite::common::fails_with;
+use suite::common::ranks::{Layout, Mode, Wire, run};
+use suite::common::sample::{Values, assert_same, draw, payload, reduce};
 
 /// The layouts in which a rank may block.
 fn layouts() -> Vec<Layout> {

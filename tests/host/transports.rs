@@ -2,10 +2,10 @@
 
 use async_ccl::{Device, Element, Group, OpKind, ReduceOp, Transport};
 
-use crate::common::collective::Form;
-use crate::common::ranks::{Layout, Mode, Wire, run};
-use crate::common::sample::OPS;
-use crate::suite::for_each_type;
+use suite::common::collective::Form;
+use suite::common::ranks::{Layout, Mode, Wire, run};
+use suite::common::sample::OPS;
+use suite::for_each_type;
 
 /// The suite skips what a device does not offer, so this keeps it from skipping on the host.
 #[test]

@@ -67,10 +67,10 @@ pub async fn a_duplicate_is_ordered_and_closed_independently(world: &mut Group, 
     assert!(one.id() != two.id() && one.id() != world.id() && two.id() != world.id());
     assert_members(&mut one, world, memory, &Vec::from_iter(0..size)).await;
 
-    // The same call on both groups, in an order that differs between ranks.
+    // The same call on both groups, in an order that differs between ranks if the back end allows.
     let (mut ones, mut twos) = (memory.filled(1, 5000), memory.filled(2, 5000));
     let mut calls = [(&mut one, &mut ones), (&mut two, &mut twos)];
-    calls.rotate_left(rank % 2);
+    calls.rotate_left(if world.backend() == "host" { rank % 2 } else { 0 });
     try_join_all(calls.map(|(group, buffer)| group.all_reduce(buffer, ReduceOp::Sum)))
         .await
         .unwrap();

@@ -88,7 +88,9 @@ pub(crate) fn failed(function: &str) -> impl FnOnce(DriverError) -> Error {
             .map(|text| text.map_or("unknown".into(), CStr::to_string_lossy));
         let failure = Error::vendor(function, error.0 as i32, format_args!("{name}, {text}"));
         match error.0 {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => failure.reworded(ErrorKind::Unavailable, &failure),
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                failure.reworded(ErrorKind::Unavailable, &failure)
+            }
             _ => failure,
         }
     }
@@ -219,10 +221,12 @@ impl Runtime for Driver {
     unsafe fn elapsed(&self, start: EventHandle, end: EventHandle) -> Option<Result<Duration>> {
         let mut milliseconds = 0.0;
         // SAFETY: the trait's contract.
-        Some(match unsafe { (self.api.cuEventElapsedTime)(&mut milliseconds, start.0.0, end.0.0) } {
-            0 => Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()),
-            code => Err(Error::vendor("cuEventElapsedTime", code, "the events have no time")),
-        })
+        Some(
+            match unsafe { (self.api.cuEventElapsedTime)(&mut milliseconds, start.0.0, end.0.0) } {
+                0 => Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default()),
+                code => Err(Error::vendor("cuEventElapsedTime", code, "the events have no time")),
+            },
+        )
     }
 
     unsafe fn copy(
@@ -242,7 +246,9 @@ impl Runtime for Driver {
                 Direction::ToHost => {
                     call!(cuMemcpyDtoHAsync_v2(dst.as_ptr().cast(), address(src), len, on))
                 }
-                Direction::Within => call!(cuMemcpyDtoDAsync_v2(address(dst), address(src), len, on)),
+                Direction::Within => {
+                    call!(cuMemcpyDtoDAsync_v2(address(dst), address(src), len, on))
+                }
             }
         }
     }

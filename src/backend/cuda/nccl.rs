@@ -145,7 +145,10 @@ impl Nccl {
             None => load().map(|loaded| LOADED.get_or_init(|| loaded))?.clone(),
         };
         let pairs = ElementType::ALL.iter().flat_map(|&element| {
-            ReduceOp::ALL.iter().filter(move |op| op.applies_to(element)).map(move |&op| (element, op))
+            ReduceOp::ALL
+                .iter()
+                .filter(move |op| op.applies_to(element))
+                .map(move |&op| (element, op))
         });
         let features = Features {
             name: "nccl",
@@ -173,7 +176,8 @@ fn load() -> Result<(Api, String)> {
     let text = format!("{}.{}.{}", version / base, version % base / 100, version % 100);
     if version < OLDEST {
         let path = library.path.display();
-        let message = format!("{path} is NCCL {text}, but 2.17 is needed; set {VARIABLE} to a newer one");
+        let message =
+            format!("{path} is NCCL {text}, but 2.17 is needed; set {VARIABLE} to a newer one");
         return Err(Error::new(ErrorKind::Unavailable, message));
     }
     Ok((Api::load(&library)?, text))
@@ -219,12 +223,18 @@ impl Library for Nccl {
             Ok(()) => Ok(communicator),
             // Aborting a null handle does nothing.
             Err(error) => {
- let _ = communicator.release();
- Err(error) }
+                let _ = communicator.release();
+                Err(error)
+            }
         }
     }
 
-    unsafe fn adopt(&self, comm: Handle, rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+    unsafe fn adopt(
+        &self,
+        comm: Handle,
+        rank: usize,
+        size: usize,
+    ) -> Result<Box<dyn Communicator>> {
         let (api, mut found) = (self.api, [0; 3]);
         // SAFETY: the caller's promise, and each writes one integer.
         unsafe {
@@ -235,7 +245,9 @@ impl Library for Nccl {
         let [found, wanted] = [found.map(|value| value as usize), [rank, size, self.device]]
             .map(|[rank, size, device]| format!("rank {rank} of {size} on cuda:{device}"));
         if found != wanted {
-            return Err(Error::invalid(format!("the communicator is {found}, but this is {wanted}")));
+            return Err(Error::invalid(format!(
+                "the communicator is {found}, but this is {wanted}"
+            )));
         }
         Ok(Box::new(Open { api, comm }))
     }
@@ -276,13 +288,14 @@ impl Communicator for Open {
                 }
                 Operation::Exchange(ref messages) => {
                     call!(api.ncclGroupStart())?;
-                    let listed = messages.iter().try_for_each(|&Message { is_send, peer, data }| {
-                        let (data, len, peer) = (data.as_ptr(), data.len(), peer as c_int);
-                        match is_send {
-                            true => call!(api.ncclSend(data, len, byte, peer, *comm, on)),
-                            false => call!(api.ncclRecv(data, len, byte, peer, *comm, on)),
-                        }
-                    });
+                    let listed =
+                        messages.iter().try_for_each(|&Message { is_send, peer, data }| {
+                            let (data, len, peer) = (data.as_ptr(), data.len(), peer as c_int);
+                            match is_send {
+                                true => call!(api.ncclSend(data, len, byte, peer, *comm, on)),
+                                false => call!(api.ncclRecv(data, len, byte, peer, *comm, on)),
+                            }
+                        });
                     // The group belongs to this thread, and must end whatever happened in it.
                     listed.and(call!(api.ncclGroupEnd()))
                 }

@@ -132,4 +132,3 @@ impl Executor for Queue {
         }
     }
 }
-

@@ -6,30 +6,38 @@
 //! calls [`tests!`], which makes a `#[test]` of each case:
 //!
 //! ```ignore
-//! suite::tests!(TARGET, #[ignore = "needs two GPUs"]);
+//! suite::tests!(target());
 //! ```
 
+pub mod accelerator;
 pub mod check;
 pub mod collectives;
+#[path = "../common/mod.rs"]
+pub mod common;
 pub mod composition;
 pub mod groups;
 pub mod messages;
 pub mod programs;
 pub mod refusals;
+pub mod simulator;
 
 use async_ccl::Group;
+use futures::future::LocalBoxFuture;
 
 use crate::common::memory::{Memory, Origin};
 use crate::common::ranks::{self, Layout};
+use crate::simulator::Machine;
 
 /// A back end under test.
 pub struct Target {
     /// Every way in which it can lay out a group.
-    pub all_layouts: fn() -> Vec<Layout>,
+    pub all_layouts: Vec<Layout>,
     /// A few small layouts, for the cases that make many calls or move much data.
-    pub few_layouts: fn() -> Vec<Layout>,
+    pub few_layouts: Vec<Layout>,
     /// The kinds of memory that it takes.
     pub origins: &'static [Origin],
+    /// The simulator that it needs.
+    pub machine: Option<Machine>,
 }
 
 impl Target {
@@ -40,20 +48,52 @@ impl Target {
         case: impl AsyncFn(&mut Group, &Memory) + Send + Sync + 'static,
     ) {
         let origins = self.origins;
-        ranks::run(layouts, async move |world| {
-            for &origin in origins {
-                let memory = Memory::new(world, origin);
-                case(world, &memory).await;
+        let run = || {
+            ranks::run(layouts, async move |world| {
+                for &origin in origins {
+                    let memory = Memory::new(world, origin);
+                    case(world, &memory).await;
+                }
+            })
+        };
+        match self.machine {
+            Some(machine) => machine.run(run),
+            None => run(),
+        }
+    }
+
+    /// Runs the case called `name`.
+    pub fn run_case(&self, name: &str) {
+        let &(_, layouts, case) = CASES.iter().find(|case| case.0 == name).expect(name);
+        self.run(layouts(self), async move |world, memory| case(world, memory).await);
+    }
+
+    /// Runs all cases in turn, on one group for each of `layouts`.
+    pub fn run_every_case(&self, layouts: &[Layout]) {
+        self.run(layouts, async |world, memory| {
+            for (_, _, case) in CASES {
+                case(world, memory).await;
             }
         });
     }
 }
 
-/// Defines a `#[test]`, with any further attributes, for each case on a [`Target`]. Also defines
-/// `every_case`, which runs them all in turn.
+type Case = for<'a> fn(&'a mut Group, &'a Memory) -> LocalBoxFuture<'a, ()>;
+type Layouts = fn(&Target) -> &[Layout];
+
+/// Defines a `#[test]` for each case on a [`Target`].
+#[macro_export]
 macro_rules! tests {
-    ($target:expr $(, #[$attribute:meta])*) => {
-        $crate::suite::tests! { @cases $target, [$(#[$attribute])*],
+    ($target:expr) => {
+        $crate::cases! { @tests $target }
+    };
+}
+
+#[doc(hidden)]
+#[macro_export]
+macro_rules! cases {
+    (@$wanted:ident $($target:expr)?) => {
+        $crate::cases! { $wanted $($target)?;
             all_layouts: collectives::all_reduce_matches_the_reference,
             all_layouts: collectives::reduce_matches_the_reference,
             all_layouts: collectives::reduce_scatter_matches_the_reference,
@@ -90,28 +130,28 @@ macro_rules! tests {
             all_layouts: programs::random_programs_match_sequential_execution,
         }
     };
-    (@cases $target:expr, $attributes:tt, $($layouts:ident: $module:ident::$case:ident,)*) => {
-        $($crate::suite::tests!(@test $target, $attributes, $layouts, $module::$case);)*
-
-        async fn every_case(world: &mut async_ccl::Group, memory: &$crate::common::memory::Memory) {
-            $(Box::pin($crate::suite::$module::$case(world, memory)).await;)*
-        }
+    (table; $($layouts:ident: $module:ident::$case:ident,)*) => {
+        [$((
+            stringify!($case),
+            |target| &target.$layouts,
+            |world, memory| Box::pin($module::$case(world, memory)),
+        )),*]
     };
-    (@test $target:expr, [$($attribute:tt)*], $layouts:ident, $module:ident::$case:ident) => {
+    (tests $target:expr; $($layouts:ident: $module:ident::$case:ident,)*) => {$(
         #[test]
-        $($attribute)*
         fn $case() {
-            $target.run(&($target.$layouts)(), $crate::suite::$module::$case);
+            $target.run_case(stringify!($case));
         }
-    };
+    )*};
 }
 
-pub(crate) use tests;
+static CASES: &[(&str, Layouts, Case)] = &cases!(@table);
 
 /// Evaluates `$body` once for each element type, with `$T` naming the type.
+#[macro_export]
 macro_rules! for_each_type {
     ($T:ident => $body:expr) => {
-        $crate::suite::for_each_type!($T in [
+        $crate::for_each_type!($T in [
             i8, u8, i32, u32, i64, u64, async_ccl::half::f16, async_ccl::half::bf16, f32, f64
         ] => $body)
     };
@@ -122,8 +162,6 @@ macro_rules! for_each_type {
         })*
     };
 }
-
-pub(crate) use for_each_type;
 
 /// The ranks before and after this one, in a ring.
 fn neighbours(group: &Group) -> (usize, usize) {

@@ -1,0 +1,94 @@
+//! What only NCCL does: launches in the background, and errors from there.
+
+use async_ccl::{ErrorKind, ReduceOp};
+use suite::accelerator::{assert_sum, sum_ones};
+use suite::common::process::Program;
+use suite::common::ranks::Wire;
+use suite::common::{MOMENT, fails_with, watch_blocking};
+use suite::simulator::{self, ALL, Machine, eventually};
+
+use crate::CUDA;
+
+#[test]
+fn nothing_ends_while_a_launch_is_in_progress() {
+    CUDA.machine.run(|| {
+        watch_blocking(|| {
+            let mut groups = CUDA.local::<2>();
+            assert_sum(&mut groups);
+            let device = groups[0].device().clone();
+            let mut copy = device.zeros(1000).unwrap();
+            simulator::block_calls("background", 2);
+            let [(summed, sum), _] = groups.each_mut().map(sum_ones);
+            let copied = device.stream().unwrap().copy(&sum, &mut copy);
+            eventually(|| simulator::count("blocked_calls", ALL) == 2);
+            fails_with(ErrorKind::WaitElapsed, summed.blocking_wait_timeout(5 * MOMENT));
+            assert!(!copied.is_completed());
+            simulator::release_calls();
+            assert_eq!(copy.blocking_to_vec().unwrap(), [2.0; 1000]);
+        })
+    });
+}
+
+#[test]
+fn a_whole_step_is_queued_before_the_device_runs_any_of_it() {
+    CUDA.machine.run(|| {
+        let program = Program::new(async |parent| {
+            let device = (CUDA.device)(parent.rank());
+            let mut group = parent.builder().join(&device).await.unwrap();
+            let [mut grads, mut weights] = [0; 2].map(|_| device.zeros::<f32>(300).unwrap());
+            let compute = device.stream().unwrap();
+            compute.as_raw().unwrap();
+
+            simulator::hold_device(ALL);
+            for bucket in [0..100, 100..200, 200..300] {
+                compute.fill(grads.slice_mut(bucket.clone()), 1.5);
+                group.all_reduce(grads.slice_mut(bucket), ReduceOp::Sum);
+            }
+            let step = compute.copy(&grads, &mut weights);
+            step.block(&compute).unwrap();
+            assert_eq!(simulator::count("collectives", ALL), 3);
+            assert!(!step.is_completed());
+            simulator::release_device(ALL);
+            assert_eq!(weights.to_vec().await.unwrap(), [3.0; 300]);
+            group.close().await.unwrap();
+        });
+        program.start(2, Wire::Shm).finish();
+    });
+}
+
+#[test]
+fn an_error_in_the_background_fails_the_group() {
+    CUDA.machine.run(|| {
+        watch_blocking(|| {
+            let mut groups = CUDA.local::<2>();
+            assert_sum(&mut groups);
+            let sums = groups.each_mut().map(|group| group.device().zeros::<f32>(8).unwrap());
+            simulator::hold_device(1);
+            let calls = groups.iter_mut().zip(sums);
+            let works = Vec::from_iter(
+                calls.map(|(group, mut sum)| group.all_reduce(&mut sum, ReduceOp::Sum)),
+            );
+            eventually(|| simulator::count("collectives", ALL) == 2);
+            simulator::async_error(0, 6);
+            for work in works {
+                let error = fails_with(ErrorKind::DeviceFailed, work.synchronize());
+                assert_eq!((error.ranks(), error.vendor_code()), (&[0][..], Some(6)));
+            }
+            simulator::release_device(1);
+            eventually(|| simulator::count("communicators", ALL) == 0);
+        })
+    });
+}
+
+#[test]
+fn blocking_communicators_and_gpus_without_memory_pools_work_too() {
+    let variables = &[("NCCL_COMM_BLOCKING", "1"), ("SIM_MEMORY_POOLS", "0")];
+    Machine { variables, ..CUDA.machine }.run(|| {
+        watch_blocking(|| {
+            let mut groups = CUDA.local::<3>();
+            assert_sum(&mut groups);
+            groups.into_iter().for_each(|group| group.blocking_close().unwrap());
+            eventually(|| simulator::count("allocations", ALL) == 0);
+        })
+    });
+}
