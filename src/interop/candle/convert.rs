@@ -3,6 +3,7 @@
 use candle_core::{DeviceLocation, Shape, Tensor, WithDType};
 
 use super::from_candle;
+use crate::runtime::block_on;
 use crate::{Buffer, Device, Element, Error, ErrorKind, Result};
 
 /// Copies a tensor's elements, in row-major order, into a new buffer on `device`.
@@ -35,6 +36,15 @@ pub async fn to_tensor<T: Element + WithDType>(
         return Err(Error::invalid(format!("{len} elements do not make a tensor of {shape:?}")));
     }
     Tensor::from_vec(buffer.to_vec().await?, shape, device).map_err(from_candle)
+}
+
+/// The blocking form of [`to_tensor`].
+pub fn blocking_to_tensor<T: Element + WithDType>(
+    buffer: &Buffer<T>,
+    shape: impl Into<Shape>,
+    device: &candle_core::Device,
+) -> Result<Tensor> {
+    block_on(to_tensor(buffer, shape, device))
 }
 
 pub(super) fn check_location(location: DeviceLocation) -> Result<()> {

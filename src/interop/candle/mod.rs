@@ -34,7 +34,7 @@ use candle_core::Var;
 use candle_nn::VarMap;
 
 pub use self::collectives::TensorWork;
-pub use self::convert::{to_buffer, to_tensor};
+pub use self::convert::{blocking_to_tensor, to_buffer, to_tensor};
 pub use self::parallel::DataParallel;
 use crate::Error;
 

@@ -7,11 +7,10 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var, WithDType};
 use candle_nn::{VarBuilder, VarMap};
 
-use super::convert::{check_location, to_buffer, to_tensor};
+use super::convert::{blocking_to_tensor, check_location, to_buffer};
 use super::hook::Hooks;
 use super::{from_candle, key, sorted};
 use crate::overlap::Buckets;
-use crate::runtime::block_on;
 use crate::{Element, Error, ErrorKind, Group, ReduceOp, Result};
 
 /// Averages the gradients of a [`VarMap`] over the ranks, while the backward pass goes on.
@@ -235,7 +234,7 @@ impl<T: Element + WithDType> DataParallel<T> {
         let progress = progress.blocking_to_vec()?;
 
         let (all, device) = (self.buckets.gradients(), self.vars[0].1.device());
-        let all = block_on(to_tensor(all, all.len(), device))?;
+        let all = blocking_to_tensor(all, all.len(), device)?;
         let mut end = 0;
         for &index in &self.layout {
             let (var, start) = (&self.vars[index].1, end);
