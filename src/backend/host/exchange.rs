@@ -141,6 +141,7 @@ impl Exchange {
             moved |= self.take(op, cx)?;
         }
         let done = self.taken == op.plan.rounds()
+            && op.ticket.has_landed()
             && cx.others().all(|peer| cx.peers[peer].link.collectives.settle());
         Ok(if done {
             Step::Done

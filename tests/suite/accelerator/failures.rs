@@ -145,6 +145,7 @@ pub fn a_marked_input_takes_its_turn(vendor: Vendor) {
             if rank == 1 { ErrorKind::LaunchFailed } else { ErrorKind::Mismatch }
         );
         assert_mentions(error, &["no such kernel"]);
+        fails_with(ErrorKind::Mismatch, group.barrier().await);
         recover_and_sum(group, 3).await;
     });
 }
