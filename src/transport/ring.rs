@@ -68,6 +68,18 @@ struct Contents {
 
 const _: () = assert!(size_of::<Slot>() == 128);
 
+/// Starts to take `slot` from the reader's cache, so that the next frame crosses between the cores
+/// once and not twice.
+#[inline]
+fn claim(slot: &Slot) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: this is a hint. It changes no memory, and CPUs that lack it skip it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) slot, options(nostack, readonly, preserves_flags));
+    }
+    let _ = slot;
+}
+
 /// One side's view of a link's memory.
 pub(crate) struct Segment {
     map: MmapRaw,
@@ -260,6 +272,7 @@ impl Ring {
         }
         // Pairs with `peek`.
         slot.stamp.store(end.frames as u32, Release);
+        claim(&self.outgoing().slots[(end.frames % SLOTS) as usize]);
 
         if loan.is_some() {
             self.last_loan = end.frames;

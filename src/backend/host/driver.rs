@@ -19,6 +19,14 @@ const TICK: Duration = Duration::from_millis(1);
 /// How long the driver works without looking at its sockets.
 const SLICE: Duration = Duration::from_micros(200);
 
+/// Whether the driver lets the thread that woke it go first, if they share a core.
+#[derive(Clone, Copy)]
+pub(super) enum Bell {
+    Soft,
+    /// That thread goes on with other work, perhaps for long.
+    Loud,
+}
+
 /// The way to reach the driver thread.
 pub(super) struct Driver {
     newcomers: Mutex<Vec<Arc<Engine>>>,
@@ -57,9 +65,14 @@ impl Driver {
         self.wake();
     }
 
+    /// For a caller that may be about to drive, or to sleep.
     pub(super) fn wake(&self) {
+        self.ring(Bell::Soft);
+    }
+
+    pub(super) fn ring(&self, bell: Bell) {
         // If the socket is full, the driver has been woken already.
-        let _ = self.bell.send(&[0]);
+        let _ = self.bell.send(&[bell as u8]);
     }
 
     fn run(&self, ear: &UnixDatagram) -> ! {
@@ -115,9 +128,13 @@ fn sleep(ear: &UnixDatagram, charges: &mut [Charge]) -> bool {
     }
     let rang = ready.next() == Some(true);
     if rang {
-        while ear.recv(&mut [0]).is_ok() {}
-        // A caller on this core gets to start its own work, or to poll, before we take the core.
-        std::thread::yield_now();
+        let (mut bell, mut is_loud) = ([0], false);
+        while ear.recv(&mut bell).is_ok() {
+            is_loud |= bell == [Bell::Loud as u8];
+        }
+        if !is_loud {
+            std::thread::yield_now();
+        }
     }
     rang
 }

@@ -8,7 +8,7 @@ use futures::channel::oneshot;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::context::{Absence, Finished, Peer, Request};
-use super::driver::{Driver, Watch};
+use super::driver::{Bell, Driver, Watch};
 use super::duty::{ATTENDED, Duty, STALE, TOUCHED};
 use super::election::Survivor;
 use super::history::OpRecord;
@@ -369,14 +369,17 @@ impl Shared {
 
 impl Executor for Engine {
     fn ready(&self, node: &Node, by_sibling: bool) {
-        self.change(|state| {
-            if node.kind.is_point_to_point() {
-                state.defer_entry(node);
-            }
-        });
+        // A collective needs no more than a look, so a stream's thread is spared the lock.
+        if by_sibling || node.kind.is_point_to_point() {
+            self.change(|state| {
+                if node.kind.is_point_to_point() {
+                    state.defer_entry(node);
+                }
+            });
+        }
         // Whoever finished the sibling is at work on this engine, and hands it off on leaving.
-        if !by_sibling {
-            self.hand_off();
+        if !by_sibling && self.duty.hand_off() {
+            self.driver.ring(Bell::Loud);
         }
     }
 

@@ -25,6 +25,7 @@ mod exchange;
 mod history;
 mod mailbox;
 mod state;
+mod tuning;
 mod verdict;
 mod watchdog;
 mod wire;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::tuning::ask_for_short_turns;
 use crate::error::{Error, Result};
 use crate::sched::{Executor, Node, Task};
 
@@ -42,7 +43,10 @@ impl Worker {
             .name("ccl-stream".into())
             // As much as a main thread gets: users' model code runs here.
             .stack_size(8 << 20)
-            .spawn(move || std::iter::from_fn(|| queue.next()).for_each(Job::run))
+            .spawn(move || {
+                ask_for_short_turns();
+                std::iter::from_fn(|| queue.next()).for_each(Job::run);
+            })
             .map_err(|cause| Error::os("start a stream's thread", cause))?;
         Ok(worker)
     }
