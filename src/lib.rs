@@ -75,3 +75,7 @@ pub use crate::interop::candle;
 pub use crate::rendezvous::{Store, TcpStore, UniqueId};
 pub use crate::sched::{CancelOnDrop, Contents, Work};
 pub use crate::transport::Transport;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;

@@ -40,7 +40,7 @@ use crate::sched::{Contents, Mode, Storage};
 ///
 /// The methods that borrow the buffer only wait, and dropping their futures changes nothing.
 pub struct Buffer<T> {
-    pub(super) storage: Arc<Storage>,
+    pub(crate) storage: Arc<Storage>,
     pub(super) device: Device,
     element: PhantomData<T>,
 }
@@ -186,17 +186,12 @@ impl<T: Element> Buffer<T> {
         if self.device.accelerator().is_some() {
             return self.to_vec().await;
         }
-        let (region, owner) = self.into_parts().await?;
-        match owner.map(|owner| owner.downcast::<Vec<T>>()) {
+        let region = self.settled(Mode::Write).await?;
+        match self.storage.take_owner().map(|owner| owner.downcast::<Vec<T>>()) {
             Some(Ok(adopted)) => Ok(*adopted),
             // SAFETY: this is host memory that the owner keeps alive, and nothing else has it.
             _owner => Ok(unsafe { region.as_slice() }.to_vec()),
         }
-    }
-
-    /// Waits for all queued work on the buffer, then gives up its memory.
-    pub(crate) async fn into_parts(self) -> Result<(Region, Option<Owner>)> {
-        Ok((self.settled(Mode::Write).await?, self.storage.take_owner()))
     }
 
     /// Waits for all queued work on the buffer, removes its failure marks, and says whether the
@@ -246,7 +241,8 @@ impl<T: Element> Buffer<T> {
         }
     }
 
-    async fn settled(&self, mode: Mode) -> Result<Region> {
+    /// Waits for the work that conflicts with using all of the buffer in `mode`, and checks it.
+    pub(crate) async fn settled(&self, mode: Mode) -> Result<Region> {
         self.storage.quiesce(mode).await;
         let region = self.storage.region();
         self.storage.check(0..region.len(), Mode::Read)?;

@@ -54,6 +54,7 @@ impl Group {
             membership.layout,
             shares_process,
         )
+        .await
         .inspect_err(|error| engine.fail(error.clone()))?;
         membership.channel = Some(channel.clone());
 

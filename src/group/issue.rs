@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use super::Group;
-use crate::backend::host::Request;
+use crate::backend::host::{Express, Request};
 use crate::backend::vendor::Channel;
 use crate::call::{Call, Note, OpKind, Shape};
 use crate::device::{Device, RawSlice};
 use crate::element::ReduceOp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Layout, Plan, Span};
-use crate::sched::{Accesses, Executor, Mode, Task, Work};
+use crate::sched::{Access, Accesses, Executor, Mode, Task, Work};
+use crate::timeline;
 
 /// A call being put together. Its ranges are added before it is checked, so that a refused call
 /// marks what it would have written.
@@ -80,6 +81,7 @@ impl Group {
             (Some(channel), Ok(plan)) => {
                 channel.submit_collective(|| self.request(draft, sequence, channel.clone()), plan)
             }
+            (None, Ok(plan)) if self.can_rush(&draft, &plan) => self.rush(draft, plan),
             (_, plan) => {
                 let request = self.request(draft, sequence, self.membership.engine.clone());
                 let work = request.task.work();
@@ -87,6 +89,34 @@ impl Group {
                 work
             }
         }
+    }
+
+    #[inline]
+    fn can_rush(&self, draft: &Draft, plan: &Plan) -> bool {
+        Express::suits(&draft.call, plan)
+            && !self.membership.layout.networked
+            && self.options.are_plain()
+            && matches!(draft.shape, Shape::Even)
+            && !timeline::is_on()
+            && draft.accesses.iter().all(Access::is_idle)
+    }
+
+    /// Issues the last collective that was called by the engine's short cut.
+    #[inline]
+    fn rush(&mut self, draft: Draft, plan: Plan) -> Work {
+        let (engine, sequence) = (&self.membership.engine, self.collectives);
+        let op = Express { call: &draft.call, sequence, plan: &plan, accesses: &draft.accesses };
+        let Some(queue) = engine.rush(&op) else {
+            return Work::succeeded(draft.call.kind, sequence, &mut self.spare);
+        };
+        let Draft { call, accesses, .. } = draft;
+        let task = Task::new(call.kind, sequence, Some(engine.clone()), accesses, None, |_| ());
+        let work = task.work();
+        queue(
+            Request { task, call, note: None, deadline: self.settings.deadline, cargo: None },
+            plan,
+        );
+        work
     }
 
     /// Issues a send or a receive.

@@ -82,6 +82,8 @@ pub struct Group {
     batched: Vec<Arc<Node>>,
     /// The launch that a batch's sends and receives on a device are joining.
     open: Option<Arc<Shipment>>,
+    /// For [`Work::succeeded`](crate::Work::succeeded).
+    spare: Option<Arc<Node>>,
     recovering: Recovering,
 }
 
@@ -106,6 +108,7 @@ impl Group {
             options: Options::default(),
             batched: Vec::new(),
             open: None,
+            spare: None,
             recovering: Recovering::default(),
         }
     }

@@ -19,6 +19,14 @@ pub(super) struct Options {
     pub(super) on_host: bool,
 }
 
+impl Options {
+    /// Whether a call needs neither a place in a queue or a batch, nor a note.
+    #[inline]
+    pub(super) fn are_plain(&self) -> bool {
+        self.stream.is_none() && self.label.is_none() && !self.in_batch
+    }
+}
+
 /// A [`Group`] with an option set for the calls made through it. From [`Group::on`] and
 /// [`Group::label`].
 #[must_use = "the option applies only to calls made through this value"]

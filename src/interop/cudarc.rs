@@ -94,14 +94,17 @@ impl<T: Element + DeviceRepr> Buffer<T> {
     pub async fn into_cuda_slice(self) -> Result<CudaSlice<T>> {
         let (device, len) = (self.device().clone(), self.len());
         let context = device.cuda_context()?.clone();
-        let (region, owner) = self.into_parts().await?;
+        let region = self.settled(Mode::Write).await?;
+        // What a stuck device has yet to read stays where it is.
+        let owner =
+            (!self.storage.has_straggling_reader()).then(|| self.storage.take_owner()).flatten();
         let accelerator = device.require_accelerator("a CUDA slice")?;
         let owner = match owner.and_then(Accelerator::give_back).map(|owner| owner.downcast()) {
             Some(Ok(adopted)) => return Ok(*adopted),
             other => other.and_then(Result::err).map(|owner| accelerator.keep(owner)),
         };
         runtime::unblock(move || {
-            let (_selected, _owner) = (accelerator.select()?, owner);
+            let (_selected, _owner) = (accelerator.select()?, (owner, self));
             let stream = context.default_stream();
             // SAFETY: every element is written next, from memory that `_owner` keeps alive.
             unsafe {

@@ -55,17 +55,21 @@ struct Mark {
 
 /// The marks on one buffer. Ranges are in bytes, and never empty.
 #[derive(Default)]
-pub(super) struct Marks(RangeMap<Option<Mark>>);
+pub(super) struct Marks {
+    ranges: RangeMap<Option<Mark>>,
+    /// The stragglers of operations that only read the buffer.
+    readers: Vec<Arc<dyn Straggler>>,
+}
 
 impl Marks {
     pub(super) const EVERYWHERE: Range<usize> = 0..usize::MAX;
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.len() == 0
+        self.ranges.len() == 0
     }
 
     fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = &Mark> {
-        self.0.overlapping(bytes).flatten()
+        self.ranges.overlapping(bytes).flatten()
     }
 
     /// Fails with the cause of the first mark in `bytes`.
@@ -81,14 +85,24 @@ impl Marks {
 
     /// Marks `bytes`. Where there is a mark already, its cause stands.
     pub(super) fn set(&mut self, bytes: Range<usize>, cause: &Error, damage: &Damage) {
-        self.0.update(bytes, |mark| {
+        self.ranges.update(bytes, |mark| {
             let fresh = || Mark { cause: cause.clone(), damage: Damage::NONE };
             mark.get_or_insert_with(fresh).damage.add(damage);
         });
     }
 
+    pub(super) fn add_readers(&mut self, damage: &Damage) {
+        self.readers.retain(|straggler| straggler.may_write());
+        self.readers.extend_from_slice(&damage.stragglers);
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(super) fn has_readers(&self) -> bool {
+        self.readers.iter().any(|straggler| straggler.may_write())
+    }
+
     pub(super) fn clear(&mut self, bytes: Range<usize>) {
-        self.0.retain_in(bytes, |_| false);
+        self.ranges.retain_in(bytes, |_| false);
     }
 
     /// What the marked ranges hold, taken together.

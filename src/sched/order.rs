@@ -87,10 +87,11 @@ impl Order {
     fn marker(&self, gate: Option<&Arc<Node>>) -> Task {
         Task::new(OpKind::Launch, 0, None, Accesses::new(), None, |node| {
             node.make_transparent();
-            self.append(node);
+            // A device looks through the marker as soon as it is in the queue.
             if let Some(gate) = gate {
                 node.after(gate);
             }
+            self.append(node);
         })
     }
 }

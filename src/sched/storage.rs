@@ -134,6 +134,12 @@ impl Storage {
         self.owner.lock().take()
     }
 
+    /// Whether a straggler of a failed operation may still read the memory.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn has_straggling_reader(&self) -> bool {
+        self.marks.lock().has_readers()
+    }
+
     /// Waits for the queued work that conflicts with using all of the memory in `mode`.
     pub(crate) async fn quiesce(&self, mode: Mode) {
         let mut pending = Vec::new();
@@ -162,7 +168,9 @@ impl Storage {
         let mut marks = self.marks.lock();
         marks.check_overwrite(Marks::EVERYWHERE)?;
         self.marked.store(false, Relaxed);
-        Ok(std::mem::take(&mut *marks).contents())
+        let contents = marks.contents();
+        marks.clear(Marks::EVERYWHERE);
+        Ok(contents)
     }
 }
 
@@ -194,6 +202,20 @@ impl Access {
         self.storage.location
     }
 
+    /// Whether no pending work uses the range, and the buffer has no mark. That lasts, for what
+    /// conflicts with this access, as long as the borrow that it came from.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        let is_unused = || {
+            let ranges = &mut self.storage.users.lock().ranges;
+            match ranges.exact(&self.bytes) {
+                Some(users) => !users.are_busy(),
+                None => !ranges.overlapping(self.bytes.clone()).any(Users::are_busy),
+            }
+        };
+        self.bytes.is_empty() || (is_unused() && !self.may_be_marked())
+    }
+
     /// Orders `node` after the earlier accesses that conflict with this one.
     pub(super) fn enqueue(&self, node: &Arc<Node>) {
         if !self.bytes.is_empty() {
@@ -217,11 +239,12 @@ impl Access {
 
     /// Marks the range if the operation failed to write it, and clears it if it succeeded.
     pub(super) fn settle(&self, result: &Result<()>, damage: &Damage) {
-        if self.mode == Mode::Read || self.bytes.is_empty() {
+        if self.bytes.is_empty() {
             return;
         }
         let mut marks = self.storage.marks.lock();
         match result {
+            _ if self.mode == Mode::Read => return marks.add_readers(damage),
             Ok(()) => marks.clear(self.bytes.clone()),
             Err(cause) => marks.set(self.bytes.clone(), cause, damage),
         }

@@ -43,6 +43,22 @@ impl Work {
         Self(Reached::new(node, Milestone::Reported))
     }
 
+    /// The handle to an operation that succeeded within its call. It reuses the node of the last
+    /// such operation, if all handles to that are gone.
+    #[inline]
+    pub(crate) fn succeeded(kind: OpKind, sequence: u64, spare: &mut Option<Arc<Node>>) -> Self {
+        match spare.as_mut().and_then(Arc::get_mut) {
+            Some(node) => (node.kind, node.sequence) = (kind, sequence),
+            None => *spare = None,
+        }
+        let fresh = || {
+            let node = Node::new(kind, sequence, None);
+            node.retire(false);
+            node
+        };
+        Self::new(spare.get_or_insert_with(fresh).clone())
+    }
+
     pub(crate) fn node(&self) -> &Arc<Node> {
         &self.0.node
     }

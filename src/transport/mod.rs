@@ -30,6 +30,7 @@ pub(crate) use self::lane::{Frame, Head, Lane, Opened, Taken};
 pub(crate) use self::link::{Interest, Link, Writer};
 pub(crate) use self::mesh::Mesh;
 pub(crate) use self::remains::Remains;
+pub(crate) use self::ring::MIN_LOAN;
 use crate::error::{Error, Result};
 
 /// How ranks on the host exchange data. It is chosen for each pair of ranks.

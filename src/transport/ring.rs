@@ -28,7 +28,7 @@ const LINE: u64 = 64;
 /// The byte ring has room for this many of the largest bodies.
 const DEPTH: usize = 4;
 /// Smaller bodies are copied, which spares the sender the wait for their return.
-const MIN_LOAN: usize = 4 << 10;
+pub(crate) const MIN_LOAN: usize = 4 << 10;
 /// Set in [`Contents::len`] when `inline` holds the arena offset of the body.
 const LENT: u32 = 1 << 31;
 /// Set beside [`LENT`] when the offset of the room for an answer follows.

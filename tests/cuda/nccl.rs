@@ -92,3 +92,71 @@ fn blocking_communicators_and_gpus_without_memory_pools_work_too() {
         })
     });
 }
+
+#[test]
+fn memory_is_not_released_before_an_abort_has_stopped_a_launch_in_progress() {
+    CUDA.machine.run(|| {
+        watch_blocking(|| {
+            let mut groups = CUDA.local::<2>();
+            assert_sum(&mut groups);
+            simulator::block_calls("background", 2);
+            let [(summed, mut sum), _] = groups.each_mut().map(sum_ones);
+            eventually(|| simulator::count("blocked_calls", ALL) == 2);
+            summed.cancel();
+            fails_with(ErrorKind::Cancelled, summed.synchronize());
+
+            let stream = groups[0].device().stream().unwrap();
+            stream.fill(&mut sum, 7.0).blocking_wait_timeout(5 * MOMENT).unwrap_err();
+            simulator::release_calls();
+            eventually(|| stream.fill(&mut sum, 7.0).synchronize().is_ok());
+            eventually(|| simulator::count("communicators", ALL) == 0);
+            assert_eq!(sum.blocking_to_vec().unwrap(), [7.0; 1000]);
+        })
+    });
+}
+
+#[test]
+fn a_call_that_all_refuse_is_still_watched_over_on_the_device() {
+    CUDA.machine.run(|| {
+        let program = Program::new(async |parent| {
+            let device = (CUDA.device)(parent.rank());
+            let mut group = parent.builder().join(&device).await.unwrap();
+            let (summed, mut data) = sum_ones(&mut group);
+            summed.await.unwrap();
+            let spoiled =
+                device.stream().unwrap().launch_native(&mut data, |_, _| Err("no kernel"));
+            spoiled.await.unwrap_err();
+            if group.rank() == 1 {
+                simulator::hold_device(ALL);
+            }
+            fails_with(ErrorKind::LaunchFailed, group.all_reduce(&mut data, ReduceOp::Sum).await);
+            parent.say("refused");
+            data.clear_failure().await.unwrap();
+            assert_eq!(group.failure().unwrap().ranks(), [1]);
+        });
+        let mut job = program.start(2, Wire::Shm);
+        job.ranks.iter().for_each(|rank| rank.expect("refused"));
+        job.ranks.remove(1).kill();
+        job.finish();
+    });
+}
+
+#[test]
+fn the_kernels_of_two_groups_run_in_the_order_of_their_calls() {
+    CUDA.machine.run(|| {
+        watch_blocking(|| {
+            let ([mut first], [mut second]) = (CUDA.local(), CUDA.local());
+            let (device, mut later) = (first.device().clone(), sum_ones(&mut second).1);
+            let (stream, mut input) = (device.stream().unwrap(), device.zeros::<f32>(1).unwrap());
+            second.barrier().synchronize().unwrap();
+            simulator::hold_stream(stream.as_raw().unwrap());
+            stream.fill(&mut input, 1.0);
+            // A group of one launches unchecked, so the host holds neither back.
+            first.all_reduce(&mut input, ReduceOp::Sum);
+            let work = second.all_reduce(&mut later, ReduceOp::Sum);
+            fails_with(ErrorKind::WaitElapsed, work.blocking_wait_timeout(5 * MOMENT));
+            simulator::release_stream(stream.as_raw().unwrap());
+            work.synchronize().unwrap();
+        })
+    });
+}

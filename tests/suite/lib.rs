@@ -108,6 +108,7 @@ macro_rules! cases {
             few_layouts: collectives::megabytes_match_the_reference,
             all_layouts: messages::messages_of_any_size_go_round_a_ring,
             all_layouts: messages::all_pairs_exchange_messages_in_one_batch,
+            few_layouts: messages::one_batch_holds_several_messages_for_one_peer,
             few_layouts: messages::megabytes_cross_in_both_directions,
             few_layouts: messages::a_rank_sends_to_itself,
             few_layouts: messages::messages_with_one_tag_arrive_in_order,

@@ -94,6 +94,22 @@ pub async fn all_pairs_exchange_messages_in_one_batch(world: &mut Group, memory:
     }
 }
 
+pub async fn one_batch_holds_several_messages_for_one_peer(world: &mut Group, memory: &Memory) {
+    let ((previous, next), rank) = (neighbours(world), world.rank());
+    let mut dsts =
+        Vec::from_iter((0..5).map(|index| memory.filled(0, message(previous, index).len())));
+    let batch = world.batch(|group| {
+        for (index, dst) in dsts.iter_mut().enumerate() {
+            group.send(&memory.buffer(&message(rank, index)), next, index as u32);
+            group.recv(dst, previous, index as u32);
+        }
+    });
+    batch.await.unwrap();
+    for (index, dst) in dsts.iter().enumerate() {
+        assert_holds(dst, &message(previous, index), &format!("message {index}")).await;
+    }
+}
+
 pub async fn megabytes_cross_in_both_directions(world: &mut Group, memory: &Memory) {
     const LEN: usize = (1 << 20) + 3;
     let peer = world.size() - 1 - world.rank();

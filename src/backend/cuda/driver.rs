@@ -131,6 +131,13 @@ impl Runtime for Driver {
         let _ = unsafe { sys::cuCtxSetCurrent(previous.0.cast()) };
     }
 
+    /// Otherwise a graph capture on any other thread would make this one's event queries fail.
+    fn prepare_thread(&self) {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: it swaps one integer. It fails only where every later call does.
+        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    }
+
     unsafe fn allocate(&self, bytes: usize, on: StreamHandle) -> Result<*mut u8> {
         let mut memory = 0;
         // SAFETY: the trait's contract.

@@ -14,6 +14,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 /// The first version with [`Config`] as it is here.
 const OLDEST: c_int = 21_700;
+/// The first version that can order the kernels of several communicators by itself.
+const SELF_ORDERING: c_int = 22_600;
 const IN_PROGRESS: c_int = 7;
 
 type Comm = Handle;
@@ -134,15 +136,16 @@ pub(super) struct Nccl {
     api: Api,
     features: Features,
     device: usize,
+    orders_itself: bool,
 }
 
 impl Nccl {
     pub(super) fn load(device: usize) -> Result<Self> {
-        static LOADED: OnceLock<(Api, String)> = OnceLock::new();
+        static LOADED: OnceLock<(Api, c_int)> = OnceLock::new();
 
         let (api, version) = match LOADED.get() {
-            Some(loaded) => loaded.clone(),
-            None => load().map(|loaded| LOADED.get_or_init(|| loaded))?.clone(),
+            Some(&loaded) => loaded,
+            None => *load().map(|loaded| LOADED.get_or_init(|| loaded))?,
         };
         let pairs = ElementType::ALL.iter().flat_map(|&element| {
             ReduceOp::ALL
@@ -152,18 +155,26 @@ impl Nccl {
         });
         let features = Features {
             name: "nccl",
-            version,
+            version: version_text(version),
             max_count: isize::MAX as usize,
             reductions: pairs.collect(),
             can_abort: true,
             shares_buffers: true,
             repeats_peers: true,
         };
-        Ok(Self { api, features, device })
+        let is_asked =
+            std::env::var_os("NCCL_LAUNCH_ORDER_IMPLICIT").is_some_and(|value| value == "1");
+        Ok(Self { api, features, device, orders_itself: is_asked && version >= SELF_ORDERING })
     }
 }
 
-fn load() -> Result<(Api, String)> {
+fn version_text(version: c_int) -> String {
+    // Before 2.9 the minor version had one digit.
+    let base = if version < 10_000 { 1000 } else { 10_000 };
+    format!("{}.{}.{}", version / base, version % base / 100, version % 100)
+}
+
+fn load() -> Result<(Api, c_int)> {
     const VARIABLE: &str = "ASYNC_CCL_NCCL_PATH";
 
     let names = &["libnccl.so.2", "libnccl.so"];
@@ -171,16 +182,13 @@ fn load() -> Result<(Api, String)> {
     let mut version = 0;
     // SAFETY: it writes one integer.
     unsafe { (Version::load(&library)?.ncclGetVersion)(&mut version) };
-    // Before 2.9 the minor version had one digit.
-    let base = if version < 10_000 { 1000 } else { 10_000 };
-    let text = format!("{}.{}.{}", version / base, version % base / 100, version % 100);
     if version < OLDEST {
-        let path = library.path.display();
+        let (path, text) = (library.path.display(), version_text(version));
         let message =
             format!("{path} is NCCL {text}, but 2.17 is needed; set {VARIABLE} to a newer one");
         return Err(Error::new(ErrorKind::Unavailable, message));
     }
-    Ok((Api::load(&library)?, text))
+    Ok((Api::load(&library)?, version))
 }
 
 /// Where NVIDIA's Python wheel may have put the library: in the active environment, with any
@@ -203,6 +211,11 @@ fn wheels() -> Vec<PathBuf> {
 impl Library for Nccl {
     fn features(&self) -> &Features {
         &self.features
+    }
+
+    /// Two kernels that start in different orders on two GPUs may each keep the other from running.
+    fn needs_one_order(&self) -> bool {
+        !self.orders_itself
     }
 
     fn unique_id(&self) -> Result<Vec<u8>> {

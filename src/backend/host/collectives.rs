@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::context::{Absence, Context, Outcome, Ticket};
 use super::exchange::{Entered, Exchange, Step};
+use super::express::Express;
 use super::wire::Message;
 use crate::error::{Error, ErrorKind, RankList, Result};
 use crate::plan::{Layout, Plan};
@@ -31,6 +32,8 @@ pub(super) struct Collectives {
     withdrawn: BTreeMap<u64, usize>,
     /// When this rank asked for the entered collective to be withdrawn.
     cancelled_at: Option<Instant>,
+    /// How many peers were greeted for the next collective, which left the short cut.
+    greeted: usize,
 }
 
 impl Collectives {
@@ -43,6 +46,7 @@ impl Collectives {
             called: 0,
             withdrawn: BTreeMap::new(),
             cancelled_at: None,
+            greeted: 0,
         }
     }
 
@@ -57,6 +61,19 @@ impl Collectives {
             end_withdrawn(&mut ticket, by, cx);
         }
         self.queue.push_back((ticket, plan));
+    }
+
+    /// Whether `op` has succeeded. If not it must be pushed, and a step taken, before all else.
+    #[inline]
+    pub(super) fn rush(&mut self, op: &Express<'_>, patience: u32, cx: &mut Context) -> bool {
+        if !self.queue.is_empty() || !self.withdrawn.is_empty() {
+            return false;
+        }
+        match op.run(patience, cx) {
+            Ok(()) => (self.called, self.turn) = (op.sequence, op.sequence),
+            Err(greeted) => self.greeted = greeted,
+        }
+        self.turn == op.sequence
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -99,11 +116,11 @@ impl Collectives {
                 return Ok(false);
             }
             ticket.enter(cx);
-            if ticket.task.is_none() {
+            if ticket.task.is_none() && ticket.cargo.is_none() {
                 plan.clone_from(&self.empty_plan);
             }
             self.turn = ticket.sequence;
-            self.exchange.begin(ticket);
+            self.exchange.begin(ticket, cx.others().take(std::mem::take(&mut self.greeted)));
         }
         match self.exchange.step(Entered { ticket, plan }, cx)? {
             Step::Stalled => return Ok(entering),
@@ -177,6 +194,10 @@ impl Collectives {
                 return Err(cx.garbled(by));
             }
             self.compare_calls(cx)?;
+            if let Some((ticket, _)) = self.entered().filter(|(ticket, _)| ticket.cargo.is_some()) {
+                // A device may have it, and cannot give it back.
+                return Err(cancelled(ticket, by, cx));
+            }
         }
         self.withdrawn.insert(sequence, by);
         cx.broadcast(&Message::Withdrawn { sequence, by });
@@ -215,7 +236,7 @@ impl Collectives {
         if !dead.is_empty() {
             return Err(cx.lost(ticket, dead));
         }
-        if never_came.is_empty() || self.exchange.is_agreed {
+        if never_came.is_empty() || self.exchange.is_agreed || ticket.cargo.is_some() {
             return Err(cx.lost(ticket, stranded_by));
         }
         let error = cx.lost(ticket, never_came);
@@ -264,7 +285,12 @@ impl Collectives {
     }
 }
 
-fn end_withdrawn(ticket: &mut Ticket, by: usize, cx: &mut Context) {
+fn cancelled(ticket: &Ticket, by: usize, cx: &Context) -> Error {
     let message = format!("{} was cancelled by {}", ticket.quote(), cx.peers[by].name);
-    cx.finish(ticket, Outcome::Untouched(Error::blaming(ErrorKind::Cancelled, [by], message)));
+    Error::blaming(ErrorKind::Cancelled, [by], message)
+}
+
+fn end_withdrawn(ticket: &mut Ticket, by: usize, cx: &mut Context) {
+    let error = cancelled(ticket, by, cx);
+    cx.finish(ticket, Outcome::Untouched(error));
 }

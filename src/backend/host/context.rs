@@ -107,7 +107,10 @@ impl Ticket {
             note.moves_regardless = cargo.moves_regardless();
             cargo.refuse();
         }
+        // What a device runs all the same still needs its escort.
+        let moving = self.cargo.clone().filter(|cargo| cargo.moves_regardless());
         cx.finish(self, Outcome::Untouched(error));
+        self.cargo = moving;
     }
 
     pub(super) fn refusal(&self) -> Option<&str> {

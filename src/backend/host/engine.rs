@@ -11,6 +11,7 @@ use super::context::{Absence, Finished, Peer, Request};
 use super::driver::{Bell, Driver, Watch};
 use super::duty::{ATTENDED, Duty, STALE, TOUCHED};
 use super::election::Survivor;
+use super::express::{Express, PATIENCE};
 use super::history::OpRecord;
 use super::state::State;
 use super::wire::Leaving;
@@ -136,6 +137,25 @@ impl Engine {
     pub(crate) fn submit_collective(&self, request: Request, plan: Result<Plan>) {
         let is_bulk = plan.as_ref().is_ok_and(|plan| plan.volume() >= BULK);
         self.submit(is_bulk, |state| state.push_collective(request, plan));
+    }
+
+    /// Tries the short cut, in a group that has only shared memory. If that does not finish `op`,
+    /// returns the way to queue it, which must be taken at once.
+    #[inline]
+    pub(crate) fn rush(&self, op: &Express<'_>) -> Option<impl FnOnce(Request, Plan) + use<'_>> {
+        let patience =
+            if self.is_crowded || self.has_siblings || SPIN.is_zero() { 0 } else { PATIENCE };
+        let mut guard = self.shared.lock();
+        if guard.state.rush(op, patience) {
+            MutexGuard::unlock_fair(guard);
+            return None;
+        }
+        let mut locked = Locked { engine: self, guard: Some(guard), flags: TOUCHED };
+        Some(move |request, plan| {
+            locked.wake_up();
+            locked.state.push_collective(request, Ok(plan));
+            locked.state.step();
+        })
     }
 
     /// Queues a send or a receive, or with an error keeps the place of a refused one.

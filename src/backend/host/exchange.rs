@@ -107,9 +107,11 @@ impl Exchange {
         }
     }
 
+    /// `greeted` are the peers that have this rank's greeting already.
     #[inline]
-    pub(super) fn begin(&mut self, ticket: &Ticket) {
+    pub(super) fn begin(&mut self, ticket: &Ticket, greeted: impl Iterator<Item = usize>) {
         self.partners.fill_with(Partner::default);
+        greeted.for_each(|peer| self.partners[peer].sent = 1);
         self.header = Header::new(Purpose::Piece, ticket.sequence, &ticket.call);
         let note = ticket.note.as_deref();
         self.note = note

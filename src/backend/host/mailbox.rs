@@ -236,6 +236,10 @@ impl Mailbox {
                     (Purpose::Accept, Vec::new())
                 }
             };
+            if answer == Purpose::Accept && transfer.ticket.cargo.is_some() {
+                // It is never retracted, and the next in line may belong to the same launch.
+                self.posted.remove(&transfer.place());
+            }
             self.set_stage(recv, Stage::Answered);
             self.answered.insert(header.sequence(), recv);
             self.signal(answer, header.sequence(), reason, None);

@@ -10,6 +10,7 @@
 //! | [`engine`], [`driver`], [`duty`] | Which thread moves the state, and when it sleeps |
 //! | [`state`], [`context`] | The state; how a group fails and how a rank leaves |
 //! | [`collectives`], [`exchange`], [`verdict`] | Turns and withdrawal; running a plan; comparing calls |
+//! | [`express`] | The short cut for small collectives |
 //! | [`mailbox`] | Sends and receives |
 //! | [`watchdog`], [`history`] | Deadlines and roll calls; the record of recent operations |
 //! | [`election`] | Agreeing on who survives |
@@ -22,6 +23,7 @@ mod duty;
 mod election;
 mod engine;
 mod exchange;
+mod express;
 mod history;
 mod mailbox;
 mod state;
@@ -36,6 +38,7 @@ use std::sync::atomic;
 pub(crate) use self::context::{Absence, Cargo, Request};
 pub(crate) use self::election::Survivor;
 pub(crate) use self::engine::Engine;
+pub(crate) use self::express::Express;
 pub use self::history::{OpRecord, OpState};
 pub(crate) use self::wire::Leaving;
 pub(crate) use self::worker::Worker;

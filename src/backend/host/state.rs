@@ -7,6 +7,7 @@ use futures::channel::oneshot;
 use super::collectives::Collectives;
 use super::context::{Absence, Context, Outcome, Peer, Request, Ticket};
 use super::election::{Contact, Election, Survivor};
+use super::express::Express;
 use super::history::{CAPACITY, OpRecord};
 use super::mailbox::Mailbox;
 use super::watchdog::Watchdog;
@@ -88,6 +89,13 @@ impl State {
         if let Some(ticket) = self.admit(request) {
             self.collectives.push(ticket, plan, &mut self.cx);
         }
+    }
+
+    /// See [`Collectives::rush`].
+    #[inline]
+    pub(super) fn rush(&mut self, op: &Express<'_>, patience: u32) -> bool {
+        let is_well = self.failure.is_none() && !self.is_paused && !self.has_absences;
+        is_well && self.cx.blame.is_none() && self.collectives.rush(op, patience, &mut self.cx)
     }
 
     pub(super) fn push_transfer(&mut self, request: Request, checked: Result<()>) {
