@@ -123,9 +123,8 @@ fn a_call_that_all_refuse_is_still_watched_over_on_the_device() {
             let mut group = parent.builder().join(&device).await.unwrap();
             let (summed, mut data) = sum_ones(&mut group);
             summed.await.unwrap();
-            let spoiled =
-                device.stream().unwrap().launch_native(&mut data, |_, _| Err("no kernel"));
-            spoiled.await.unwrap_err();
+            device.stream().unwrap().launch_native(&mut data, |_, _| Err("no kernel"));
+            data.to_vec().await.unwrap_err();
             if group.rank() == 1 {
                 simulator::hold_device(ALL);
             }
