@@ -126,7 +126,7 @@ impl Operation {
             }
             Self::Split => {
                 let part = group.split(0, -(rank as i64)).await?;
-                assert_eq!((part.rank(), part.size()), (rank, size));
+                assert_eq!((part.rank(), part.size()), (size - 1 - rank, size));
                 Ok(())
             }
             Self::Messages => {
