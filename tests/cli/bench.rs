@@ -102,7 +102,9 @@ fn bad_options_are_explained_before_any_rank_starts() {
         #[cfg(target_os = "linux")]
         ("--sizes 900T", 1, "two buffers of 900 TiB each do not fit"),
         ("--op all_reduce,shuffle", 2, "possible values: all_reduce, all_reduce_in_place"),
-        ("--ranks 1", 2, "2..=256"),
+        ("--ranks 1", 1, "needs at least 2 ranks"),
+        ("--ranks 257", 2, "..=256"),
+        ("--device cuda:0 --buffers adopted", 1, "only the host can adopt buffers"),
         ("--transport pigeon", 2, "pigeon"),
         ("--type f8", 2, "possible values: f32, f16, bf16"),
     ] {

@@ -1,6 +1,7 @@
 //! The `async-ccl` program, as a user runs it.
 
 mod bench;
+mod check;
 #[path = "../program/mod.rs"]
 mod program;
 mod run;

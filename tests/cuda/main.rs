@@ -3,6 +3,8 @@
 mod interop;
 mod loading;
 mod nccl;
+#[cfg(feature = "cli")]
+mod program;
 
 use async_ccl::Device;
 use suite::accelerator::Vendor;

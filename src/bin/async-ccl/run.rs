@@ -43,6 +43,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
         keep_going: args.keep_going,
         grace: args.grace.unwrap_or(Job::DEFAULT_GRACE),
         label_stdout: true,
+        variables: Vec::new(),
+        limit: None,
     })
 }
 

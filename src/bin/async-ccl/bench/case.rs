@@ -3,9 +3,11 @@
 //! Inputs are small integers, never zero, that differ between ranks and repeat with a prime period.
 //! So sums are exact, and data from the wrong rank or the wrong offset are noticed.
 
+use std::borrow::Cow;
+
 use anyhow::{Context, Result, bail};
 use async_ccl::half::{bf16, f16};
-use async_ccl::{Buffer, Element, Group, ReduceOp, Work};
+use async_ccl::{Buffer, Device, Element, Group, ReduceOp, Work};
 
 use super::op::Op;
 use super::sizes::Size;
@@ -14,28 +16,37 @@ const PERIOD: usize = 251;
 
 /// An element type that the benchmark can fill and check.
 pub trait Sample: Element + Into<f32> {
+    /// The most by which rounding a sum of two inputs changes it, as a share of the sum.
+    const ROUNDING: f32;
+
     fn nearest(value: f32) -> Self;
 }
 
 impl Sample for f32 {
+    const ROUNDING: f32 = 0.0;
+
     fn nearest(value: f32) -> Self {
         value
     }
 }
 
 impl Sample for f16 {
+    const ROUNDING: f32 = 1.0 / 2048.0;
+
     fn nearest(value: f32) -> Self {
         Self::from_f32(value)
     }
 }
 
 impl Sample for bf16 {
+    const ROUNDING: f32 = 1.0 / 256.0;
+
     fn nearest(value: f32) -> Self {
         Self::from_f32(value)
     }
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Buffers {
     /// `Device::zeros`, which local peers read in place
     Allocated,
@@ -53,12 +64,15 @@ impl Buffers {
 
     async fn make<T: Sample>(
         self,
-        world: &Group,
+        device: &Device,
         len: usize,
         fill: Pattern<T>,
     ) -> Result<Buffer<T>> {
+        if *device != Device::host() {
+            return Ok(device.upload(&Vec::from_iter(fill.0.into_iter().cycle().take(len)))?);
+        }
         let mut buffer = match self {
-            Self::Allocated => world.device().zeros(len)?,
+            Self::Allocated => device.zeros(len)?,
             Self::Adopted => Buffer::from(vec![T::default(); len]),
         };
         for chunk in buffer.write().await?.chunks_mut(PERIOD) {
@@ -91,17 +105,28 @@ impl<T: Sample> Case<T> {
             Op::ReduceScatter => (full, share),
             _ => (full, full),
         };
-        let initial = if op == Op::AllReduceInPlace { Pattern::of(rank) } else { Pattern::zero() };
+        let (device, initial) = (world.device(), Pattern::before(op, rank));
         let context = || format!("cannot make buffers for {op} of {size}");
         let input =
-            buffers.make(world, input_len, Pattern::of(rank)).await.with_context(context)?;
-        let output = buffers.make(world, output_len, initial).await.with_context(context)?;
+            buffers.make(device, input_len, Pattern::of(rank)).await.with_context(context)?;
+        let output = buffers.make(device, output_len, initial).await.with_context(context)?;
         Ok(Some(Self { op, rank, input, output }))
     }
 
     /// The size of the full buffer.
     pub fn size(&self) -> Size {
         Size(self.input.len().max(self.output.len()) * size_of::<T>())
+    }
+
+    pub fn buffers(&mut self) -> (&mut Buffer<T>, &mut Buffer<T>) {
+        (&mut self.input, &mut self.output)
+    }
+
+    /// Forgets the result of the calls so far.
+    pub async fn clear_output(&mut self) -> Result<()> {
+        let (device, initial) = (self.output.device().clone(), Pattern::before(self.op, self.rank));
+        self.output = Buffers::Allocated.make(&device, self.output.len(), initial).await?;
+        Ok(())
     }
 
     /// Makes the call and waits for it. Only a broadcast has a use for `root`.
@@ -136,14 +161,22 @@ impl<T: Sample> Case<T> {
     /// Checks the output. After broadcasts, the last root must have been the last rank.
     pub async fn verify(&self, world: &Group) -> Result<()> {
         let (rank, ranks, last) = (self.rank, world.size(), world.size() - 1);
-        let output = self.output.read().await?;
+        let output = match *self.output.device() == Device::host() {
+            true => Cow::Borrowed(self.output.read().await?),
+            false => Cow::Owned(self.output.to_vec().await?),
+        };
+        let output = &*output;
+        // The host rounds a sum once, but a vendor's library may do so after each rank.
+        let slack = if world.backend() == "host" { 0.0 } else { ranks as f32 * T::ROUNDING };
         let shares = || output.chunks(output.len() / ranks).enumerate();
         let checked = match self.op {
-            Op::AllReduce | Op::Overlap => Pattern::sum(ranks).check(output, 0),
+            Op::AllReduce | Op::Overlap => Pattern::sum(ranks).check_within(output, 0, slack),
             Op::AllReduceInPlace => Pattern::of(last).check(output, 0),
             Op::Broadcast => Pattern::of(last - usize::from(rank == last)).check(output, 0),
             Op::AllGather => shares().try_for_each(|(peer, got)| Pattern::of(peer).check(got, 0)),
-            Op::ReduceScatter => Pattern::sum(ranks).check(output, rank * output.len()),
+            Op::ReduceScatter => {
+                Pattern::sum(ranks).check_within(output, rank * output.len(), slack)
+            }
             Op::AllToAll => {
                 shares().try_for_each(|(peer, got)| Pattern::of(peer).check(got, rank * got.len()))
             }
@@ -158,8 +191,9 @@ impl<T: Sample> Case<T> {
 struct Pattern<T>([T; PERIOD]);
 
 impl<T: Sample> Pattern<T> {
-    fn zero() -> Self {
-        Self([T::default(); PERIOD])
+    /// The output before any call.
+    fn before(op: Op, rank: usize) -> Self {
+        if op == Op::AllReduceInPlace { Self::of(rank) } else { Self([T::default(); PERIOD]) }
     }
 
     /// The input of `rank`.
@@ -180,8 +214,16 @@ impl<T: Sample> Pattern<T> {
 
     /// Checks that `values` are this pattern, starting from its element `offset`.
     fn check(&self, values: &[T], offset: usize) -> Result<()> {
+        self.check_within(values, offset, 0.0)
+    }
+
+    /// The same, where each may be off by the share `slack`.
+    fn check_within(&self, values: &[T], offset: usize, slack: f32) -> Result<()> {
+        let is_right = |&got: &T, &wanted: &T| {
+            got == wanted || (got.into() - wanted.into()).abs() < slack * wanted.into()
+        };
         let expected = self.0.iter().cycle().skip(offset % PERIOD);
-        match values.iter().zip(expected).enumerate().find(|(_, (got, wanted))| got != wanted) {
+        match values.iter().zip(expected).enumerate().find(|(_, (got, it))| !is_right(got, it)) {
             Some((index, (got, wanted))) => {
                 bail!("element {} is {got}, and should be {wanted}", offset + index)
             }
@@ -192,7 +234,6 @@ impl<T: Sample> Pattern<T> {
 
 #[cfg(test)]
 mod tests {
-    use async_ccl::Device;
     use futures::future::join_all;
 
     use super::*;

@@ -5,10 +5,12 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use async_ccl::{Buffer, Group, ReduceOp, Result};
+use anyhow::Result;
+use async_ccl::{Buffer, Device, Group, ReduceOp};
 
 use super::case::{Case, Sample};
 use super::op::Op;
+use super::raw::Raw;
 
 /// A batch of calls is doubled until it lasts this many seconds.
 const BATCH_SECONDS: f64 = 0.005;
@@ -20,16 +22,19 @@ const OVERLAP_WARM_UP: usize = 4;
 const OVERLAP_ROUNDS: usize = 31;
 
 pub struct Stopwatch {
-    seconds: Buffer<f64>,
+    /// `None` unless the group takes buffers of the host.
+    seconds: Option<Buffer<f64>>,
 }
 
 /// What a rank does while an all-reduce is under way.
-#[derive(Clone, Copy)]
 pub enum Compute {
     /// Stands for a busy accelerator and a free core.
     Sleep,
     /// A fixed amount of arithmetic.
     Cpu,
+    /// The same, on the GPU.
+    #[cfg(feature = "cuda")]
+    Kernel(Box<super::kernel::Kernel>),
 }
 
 /// Median seconds of an all-reduce alone, of computing alone, and of the two together.
@@ -40,21 +45,22 @@ pub struct Overlap {
 }
 
 impl Stopwatch {
-    pub fn new(world: &Group) -> Result<Self> {
-        Ok(Self { seconds: world.device().zeros(1)? })
+    pub fn new(is_on_host: bool) -> Result<Self> {
+        Ok(Self { seconds: is_on_host.then(|| Device::host().zeros(1)).transpose()? })
     }
 
-    /// The median seconds per call.
+    /// The median seconds per call, made by way of `raw` if that is given.
     pub async fn latency<T: Sample>(
         &mut self,
         world: &mut Group,
         case: &mut Case<T>,
+        raw: Option<&Raw>,
     ) -> Result<f64> {
         let mut calls = if case.op == Op::Broadcast { world.size() } else { 1 };
         // The first batch pays for connections and page faults.
-        self.batch(world, case, calls).await?;
+        self.batch(world, case, raw, calls).await?;
         let batch_seconds = loop {
-            let seconds = self.batch(world, case, calls).await?;
+            let seconds = self.batch(world, case, raw, calls).await?;
             if seconds >= BATCH_SECONDS {
                 break seconds;
             }
@@ -62,7 +68,7 @@ impl Stopwatch {
         };
         let mut times = Vec::new();
         for _ in 0..((FIGURE_SECONDS / batch_seconds) as usize).clamp(MIN_BATCHES, MAX_BATCHES) {
-            times.push(self.batch(world, case, calls).await?);
+            times.push(self.batch(world, case, raw, calls).await?);
         }
         let legs = if case.op == Op::SendRecv { 2 } else { 1 };
         Ok(median(times) / (calls * legs) as f64)
@@ -72,9 +78,14 @@ impl Stopwatch {
         &mut self,
         world: &mut Group,
         case: &mut Case<T>,
+        raw: Option<&Raw>,
         calls: usize,
     ) -> Result<f64> {
         let roots = (0..world.size()).cycle().take(calls);
+        if let Some(raw) = raw {
+            let own = raw.time(world, case, roots).await?;
+            return self.slowest(world, own).await;
+        }
         world.barrier().await?;
         let start = Instant::now();
         for root in roots {
@@ -91,7 +102,7 @@ impl Stopwatch {
         &mut self,
         world: &mut Group,
         case: &mut Case<T>,
-        compute: Compute,
+        compute: &mut Compute,
     ) -> Result<Overlap> {
         const TURNS: [(bool, bool); 3] = [(true, false), (false, true), (true, true)];
         let mut times = TURNS.map(|_| Vec::new());
@@ -102,7 +113,7 @@ impl Stopwatch {
                 let start = Instant::now();
                 let work = communicates.then(|| case.start_all_reduce(world));
                 if computes {
-                    compute.run(amount as u64);
+                    compute.run(amount as u64).await?;
                 }
                 if let Some(work) = work {
                     work.await?;
@@ -119,28 +130,38 @@ impl Stopwatch {
     }
 
     async fn slowest(&mut self, world: &mut Group, own: Duration) -> Result<f64> {
-        self.seconds.write().await?[0] = own.as_secs_f64();
-        world.all_reduce(&mut self.seconds, ReduceOp::Max).await?;
-        Ok(self.seconds.read().await?[0])
+        let Some(seconds) = &mut self.seconds else {
+            let mut seconds = [own.as_secs_f64()];
+            world.blocking_all_reduce(&mut seconds, ReduceOp::Max)?;
+            return Ok(seconds[0]);
+        };
+        seconds.write().await?[0] = own.as_secs_f64();
+        world.all_reduce(&mut *seconds, ReduceOp::Max).await?;
+        Ok(seconds.read().await?[0])
     }
 }
 
 impl Compute {
-    pub fn name(self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         match self {
             Self::Sleep => "sleep",
             Self::Cpu => "cpu",
+            #[cfg(feature = "cuda")]
+            Self::Kernel(_) => "kernel",
         }
     }
 
-    /// Takes a time in proportion to `amount`, without calling the library.
-    fn run(self, amount: u64) {
+    /// Takes a time in proportion to `amount`. Only the kernel calls the library.
+    async fn run(&mut self, amount: u64) -> Result<()> {
         match self {
             Self::Sleep => std::thread::sleep(Duration::from_nanos(amount)),
             Self::Cpu => {
                 black_box((0..amount).fold(black_box(1.0_f64), |x, _| x * 0.999 + 0.5));
             }
+            #[cfg(feature = "cuda")]
+            Self::Kernel(kernel) => kernel.launch(amount).await?,
         }
+        Ok(())
     }
 }
 

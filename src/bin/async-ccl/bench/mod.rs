@@ -4,35 +4,50 @@
 
 mod affinity;
 mod case;
+#[cfg(feature = "cuda")]
+mod kernel;
 mod measure;
 mod op;
+mod raw;
 mod report;
 mod sizes;
 
 use std::env;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_ccl::half::{bf16, f16};
-use async_ccl::{Device, Group, Transport};
+use async_ccl::{Group, ReduceOp, Transport};
 use clap::builder::RangedU64ValueParser;
 
 use self::case::{Buffers, Case, Sample};
 use self::measure::{Compute, Stopwatch};
 use self::op::Op;
+use self::raw::Raw;
 use self::report::Report;
 use self::sizes::Size;
 use crate::launch::{self, Job};
+use crate::placement::Devices;
+
+const MAX_RANKS: usize = 256;
+/// How long it may take to find the devices.
+const PROBE_TIME: Duration = Duration::from_secs(300);
 
 /// Time the operations, and verify their results
 ///
 /// Each call is awaited at once. A figure is the median, over several batches of calls, of the
-/// slowest rank's time per call. Each rank is bound to a core if there are enough.
+/// slowest rank's time per call. On the host, each rank is bound to a core if there are enough. On
+/// CUDA, the same calls are also made straight to NCCL.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// How many ranks to start, from 2 to 256 [default: 2]
+    #[command(flatten)]
+    devices: Devices,
+
+    /// How many ranks to start, up to 256, and on the host at least 2 [default: 2, or one for each
+    /// listed device]
     #[arg(short = 'n', long, value_name = "N")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(2..=256))]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_RANKS as u64))]
     ranks: Option<usize>,
 
     /// auto, shm or tcp [default: the library's choice]
@@ -53,7 +68,7 @@ pub struct Args {
     #[arg(long = "type", value_name = "TYPE", ignore_case = true, default_value = "f32")]
     element: Type,
 
-    /// Where the buffers come from
+    /// Where the host's buffers come from
     #[arg(long, ignore_case = true, default_value = "allocated")]
     buffers: Buffers,
 
@@ -69,19 +84,34 @@ enum Type {
     Bf16,
 }
 
+impl Args {
+    fn is_on_host(&self) -> bool {
+        self.devices.are_all("cpu")
+    }
+}
+
 pub fn main(args: Args) -> Result<ExitCode> {
     // The shell splits an unquoted `1 MiB` into two arguments.
     let sizes = sizes::parse_list(&args.sizes.join(" ")).context("invalid --sizes")?;
+    ensure!(
+        args.is_on_host() || args.buffers == Buffers::Allocated,
+        "only the host can adopt buffers"
+    );
     if env::var_os("RANK").is_none() {
-        return start_ranks(args.ranks.unwrap_or(2), &sizes);
+        return start_ranks(&args, &sizes);
     }
-    // Threads inherit the binding, so it comes before the library starts any.
-    affinity::bind_to_own_core().context("cannot bind this rank to a core")?;
+    // Threads inherit the binding, so it comes before the library starts any. An accelerator has
+    // several that are busy at once.
+    if args.is_on_host() {
+        affinity::bind_to_own_core().context("cannot bind this rank to a core")?;
+    }
     futures_lite::future::block_on(be_a_rank(&args, &sizes))?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn start_ranks(ranks: usize, sizes: &[Size]) -> Result<ExitCode> {
+fn start_ranks(args: &Args, sizes: &[Size]) -> Result<ExitCode> {
+    let ranks = args.devices.ranks(args.ranks, MAX_RANKS)?;
+    ensure!(ranks >= 2 || !args.is_on_host(), "on the host, the benchmark needs at least 2 ranks");
     if let (Some(memory), Some(&largest)) = (physical_memory(), sizes.iter().max()) {
         ensure!(
             largest.0 <= memory.0 / (2 * ranks),
@@ -90,14 +120,8 @@ fn start_ranks(ranks: usize, sizes: &[Size]) -> Result<ExitCode> {
             memory.0 >> 20,
         );
     }
-    launch::launch(&Job {
-        program: env::current_exe().context("cannot find this program's file")?,
-        arguments: env::args_os().skip(1).collect(),
-        ranks,
-        keep_going: false,
-        grace: Job::DEFAULT_GRACE,
-        label_stdout: false,
-    })
+    let variables = args.devices.place(ranks, PROBE_TIME)?;
+    launch::launch(&Job { variables, ..Job::of_this_program(ranks)? })
 }
 
 fn physical_memory() -> Option<Size> {
@@ -111,9 +135,12 @@ async fn be_a_rank(args: &Args, sizes: &[Size]) -> Result<()> {
     if let Some(transport) = args.transport {
         builder = builder.transport(transport);
     }
-    let mut world = builder.join(&Device::host()).await?;
+    let mut world = builder.join(&args.devices.open_own()?).await?;
     let size = world.size();
-    ensure!(size >= 2, "the benchmark needs at least 2 ranks, but WORLD_SIZE is {size}");
+    ensure!(
+        size >= 2 || !args.is_on_host(),
+        "on the host, the benchmark needs at least 2 ranks, but WORLD_SIZE is {size}"
+    );
     ensure!(
         args.ranks.is_none_or(|ranks| ranks == size),
         "--ranks differs from WORLD_SIZE ({size})"
@@ -128,26 +155,54 @@ async fn be_a_rank(args: &Args, sizes: &[Size]) -> Result<()> {
 }
 
 async fn sweep<T: Sample>(world: &mut Group, args: &Args, sizes: &[Size]) -> Result<()> {
-    let mut report = Report::new(world, T::TYPE, args.buffers, args.json);
-    let mut stopwatch = Stopwatch::new(world)?;
+    let mut report = Report::new(world, T::TYPE, args);
+    let mut stopwatch = Stopwatch::new(args.is_on_host())?;
+    let mut computes = vec![Compute::Sleep, Compute::Cpu];
+    let raw = args.devices.are_all("cuda").then(|| Raw::new(world)).transpose()?;
+    #[cfg(feature = "cuda")]
+    if raw.is_some() {
+        computes.push(Compute::Kernel(Box::new(kernel::Kernel::load(world.device()).await?)));
+    }
+
     for &op in if args.op.is_empty() { &Op::ALL[..] } else { &args.op } {
+        if let Some(why) = obstacle::<T>(world, op, args)? {
+            report.skipped(op, why)?;
+            continue;
+        }
         for &size in op.fixed_size().as_ref().map_or(sizes, std::slice::from_ref) {
             let Some(mut case) = Case::<T>::new(world, op, size, args.buffers).await? else {
                 report.too_small(op, size)?;
                 continue;
             };
             if op == Op::Overlap {
-                for compute in [Compute::Sleep, Compute::Cpu] {
+                for compute in &mut computes {
                     let times = stopwatch.overlap(world, &mut case, compute).await?;
                     case.verify(world).await?;
                     report.overlap(case.size(), compute, &times)?;
                 }
-            } else {
-                let seconds = stopwatch.latency(world, &mut case).await?;
-                case.verify(world).await?;
-                report.latency(op, case.size(), seconds)?;
+                continue;
             }
+            let seconds = stopwatch.latency(world, &mut case, None).await?;
+            case.verify(world).await?;
+            let mut raw_seconds = None;
+            if let Some(raw) = raw.as_ref().filter(|_| Raw::offers(op)) {
+                case.clear_output().await?;
+                raw_seconds = Some(stopwatch.latency(world, &mut case, Some(raw)).await?);
+                case.verify(world).await.context("after the raw NCCL calls")?;
+            }
+            report.latency(op, case.size(), seconds, raw_seconds)?;
         }
     }
     Ok(())
+}
+
+/// Why these ranks cannot time `op`, if they cannot.
+fn obstacle<T: Sample>(world: &mut Group, op: Op, args: &Args) -> Result<Option<&'static str>> {
+    if world.size() == 1 && matches!(op, Op::Broadcast | Op::SendRecv) {
+        return Ok(Some("it needs 2 ranks"));
+    }
+    let Some(reduction) = op.reduction().filter(|_| !args.is_on_host()) else { return Ok(None) };
+    let mut offered = [world.device().capabilities().supports_reduction(T::TYPE, reduction).into()];
+    world.blocking_all_reduce::<u8>(&mut offered, ReduceOp::Min)?;
+    Ok((offered == [0]).then_some("a device does not offer its reduction for this type"))
 }

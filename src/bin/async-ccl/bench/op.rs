@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 
+use async_ccl::ReduceOp;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::sizes::Size;
@@ -64,6 +65,14 @@ impl Op {
     /// Whether the full buffer consists of one equal share per rank.
     pub fn has_shares(self) -> bool {
         matches!(self, Self::AllGather | Self::ReduceScatter | Self::AllToAll)
+    }
+
+    pub fn reduction(self) -> Option<ReduceOp> {
+        match self {
+            Self::AllReduce | Self::ReduceScatter | Self::Overlap => Some(ReduceOp::Sum),
+            Self::AllReduceInPlace => Some(ReduceOp::Max),
+            _ => None,
+        }
     }
 
     /// The bytes that must cross a rank's link for each byte of the full buffer, as in nccl-tests.

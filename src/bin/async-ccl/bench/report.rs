@@ -1,11 +1,12 @@
 //! Prints figures as they come, from rank 0: as a table, or as one JSON object a line.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
 use async_ccl::{ElementType, Group};
 use serde::Serialize;
 
-use super::case::Buffers;
+use super::Args;
 use super::measure::{Compute, Overlap};
 use super::op::Op;
 use super::sizes::Size;
@@ -14,6 +15,7 @@ pub struct Report {
     setup: Setup,
     silent: bool,
     json: bool,
+    has_baseline: bool,
     has_heading: bool,
 }
 
@@ -25,6 +27,23 @@ struct Setup {
     ranks: usize,
     r#type: String,
     buffers: &'static str,
+    #[serde(flatten)]
+    accelerator: Option<Accelerator>,
+}
+
+/// What rank 0 runs on, unless all ranks are on the host.
+#[derive(Serialize)]
+struct Accelerator {
+    device: String,
+    description: String,
+    library: String,
+}
+
+/// The same call made straight to the vendor's library.
+#[derive(Serialize)]
+struct Baseline {
+    raw_us: f64,
+    added_us: f64,
 }
 
 #[derive(Serialize)]
@@ -40,39 +59,69 @@ struct Figure {
 #[derive(Serialize)]
 #[serde(untagged)]
 enum Detail {
-    Latency { bus_gb_per_s: f64 },
-    Overlap { comm_us: f64, compute_us: f64, overlap_pct: f64 },
+    Latency {
+        bus_gb_per_s: f64,
+        #[serde(flatten)]
+        baseline: Option<Baseline>,
+    },
+    Overlap {
+        comm_us: f64,
+        compute_us: f64,
+        overlap_pct: f64,
+    },
 }
 
 impl Report {
-    pub fn new(world: &Group, element: ElementType, buffers: Buffers, json: bool) -> Self {
+    pub fn new(world: &Group, element: ElementType, args: &Args) -> Self {
         let transports = (0..world.size()).filter(|&peer| peer != world.rank());
         let transports = transports.filter_map(|peer| world.transport_to(peer));
         let mut transports = Vec::from_iter(transports.map(|transport| transport.to_string()));
         transports.sort_unstable();
         transports.dedup();
+        let (device, library) = (world.device(), world.device().capabilities());
+        let accelerator = (!args.is_on_host()).then(|| Accelerator {
+            device: device.to_string(),
+            description: device.description(),
+            library: format!("{} {}", library.backend(), library.version()),
+        });
         let setup = Setup {
             peer: "async-ccl",
-            transport: transports.join("+"),
+            transport: if args.is_on_host() {
+                transports.join("+")
+            } else {
+                world.backend().into()
+            },
             ranks: world.size(),
             r#type: element.to_string(),
-            buffers: buffers.name(),
+            buffers: args.buffers.name(),
+            accelerator,
         };
-        Self { setup, silent: world.rank() != 0, json, has_heading: false }
+        let has_baseline = args.devices.are_all("cuda");
+        Self { setup, silent: world.rank() != 0, json: args.json, has_baseline, has_heading: false }
     }
 
-    pub fn latency(&mut self, op: Op, size: Size, seconds: f64) -> io::Result<()> {
+    pub fn latency(
+        &mut self,
+        op: Op,
+        size: Size,
+        seconds: f64,
+        raw: Option<f64>,
+    ) -> io::Result<()> {
+        let baseline = raw.map(|raw| Baseline {
+            raw_us: rounded(raw * 1e6),
+            added_us: rounded((seconds - raw) * 1e6),
+        });
         let bus_bytes = size.0 as f64 * op.bus_factor(self.setup.ranks);
         self.print(Figure {
             op: op.name(),
             bytes: size.0,
             mode: "await",
             median_us: rounded(seconds * 1e6),
-            detail: Detail::Latency { bus_gb_per_s: rounded(bus_bytes / seconds / 1e9) },
+            detail: Detail::Latency { bus_gb_per_s: rounded(bus_bytes / seconds / 1e9), baseline },
         })
     }
 
-    pub fn overlap(&mut self, size: Size, compute: Compute, times: &Overlap) -> io::Result<()> {
+    pub fn overlap(&mut self, size: Size, compute: &Compute, times: &Overlap) -> io::Result<()> {
         self.print(Figure {
             op: Op::Overlap.name(),
             bytes: size.0,
@@ -87,11 +136,13 @@ impl Report {
     }
 
     pub fn too_small(&self, op: Op, size: Size) -> io::Result<()> {
-        if self.silent {
-            return Ok(());
-        }
         let each = if op.has_shares() { " for each rank" } else { "" };
-        writeln!(io::stderr(), "skipped {op} of {size}: less than one {}{each}", self.setup.r#type)
+        let why = format!("less than one {}{each}", self.setup.r#type);
+        self.skipped(format_args!("{op} of {size}"), &why)
+    }
+
+    pub fn skipped(&self, what: impl Display, why: &str) -> io::Result<()> {
+        if self.silent { Ok(()) } else { writeln!(io::stderr(), "skipped {what}: {why}") }
     }
 
     fn print(&mut self, figure: Figure) -> io::Result<()> {
@@ -116,19 +167,30 @@ impl Report {
     fn print_table_row(&mut self, figure: Figure) -> io::Result<()> {
         let mut out = io::stdout().lock();
         if !std::mem::replace(&mut self.has_heading, true) {
-            let Setup { ranks, transport, r#type, buffers, .. } = &self.setup;
-            writeln!(out, "{ranks} ranks over {transport}, {type}, {buffers} buffers\n")?;
-            writeln!(
+            let Setup { ranks, transport, r#type, buffers, accelerator, .. } = &self.setup;
+            writeln!(out, "{ranks} ranks over {transport}, {type}, {buffers} buffers")?;
+            if let Some(Accelerator { device, description, library }) = accelerator {
+                writeln!(out, "rank 0: {device} ({description}), {library}")?;
+            }
+            write!(
                 out,
-                "{:20}{:>12}{:>16}{:>24}",
+                "\n{:20}{:>12}{:>16}{:>24}",
                 "op", "size", "latency (us)", "bus bandwidth (GB/s)"
             )?;
+            if self.has_baseline {
+                write!(out, "{:>18}{:>22}", "raw NCCL (us)", "awaiting adds (us)")?;
+            }
+            writeln!(out)?;
         }
         let Figure { op, mode, median_us, .. } = figure;
         let size = Size(figure.bytes);
         match figure.detail {
-            Detail::Latency { bus_gb_per_s } => {
-                writeln!(out, "{op:20}{size:>12}{median_us:>16.2}{bus_gb_per_s:>24.3}")
+            Detail::Latency { bus_gb_per_s, baseline } => {
+                write!(out, "{op:20}{size:>12}{median_us:>16.2}{bus_gb_per_s:>24.3}")?;
+                if let Some(Baseline { raw_us, added_us }) = baseline {
+                    write!(out, "{raw_us:>18.2}{added_us:>22.2}")?;
+                }
+                writeln!(out)
             }
             Detail::Overlap { comm_us, compute_us, overlap_pct } => writeln!(
                 out,

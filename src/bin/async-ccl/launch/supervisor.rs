@@ -86,6 +86,7 @@ enum Interruption {
     Signal(Signal),
     Output(io::Error),
     Start(io::Error),
+    Limit,
 }
 
 struct Exit {
@@ -99,8 +100,12 @@ impl Supervisor<'_> {
         if let Err(error) = (0..self.job.ranks).try_for_each(|rank| self.start(rank, port)) {
             self.interrupt(Interruption::Start(error), Signal::TERM);
         }
+        let limit = self.job.limit.map(|limit| Instant::now() + limit);
         while self.reap() {
             tokio::select! {
+                () = until(limit), if self.interruption.is_none() => {
+                    self.interrupt(Interruption::Limit, Signal::TERM);
+                }
                 signal = self.signals.next() => self.on_signal(signal),
                 Some(error) = self.output.broken() => {
                     self.interrupt(Interruption::Output(error), Signal::TERM);
@@ -125,6 +130,7 @@ impl Supervisor<'_> {
             .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
             .env("MASTER_PORT", port.to_string())
             .env("TORCHELASTIC_USE_AGENT_STORE", "True")
+            .envs(self.job.variables.get(rank).into_iter().flatten().cloned())
             .stdin(Stdio::null())
             .stdout(stdout_writer)
             .stderr(stderr_writer);
@@ -238,6 +244,13 @@ impl Supervisor<'_> {
     }
 }
 
+async fn until(time: Option<Instant>) {
+    match time {
+        Some(time) => sleep_until(time).await,
+        None => future::pending().await,
+    }
+}
+
 impl Phase {
     async fn end(self) {
         match self {
@@ -258,6 +271,7 @@ impl Interruption {
             Self::Output(error) => {
                 (ExitCode::FAILURE, Some(format!("cannot write the ranks' output: {error}")))
             }
+            Self::Limit => (ExitCode::from(124), Some("the job ran out of time".into())),
             Self::Start(error) => {
                 let code = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
                 let program = job.program.display();

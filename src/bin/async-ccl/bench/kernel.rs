@@ -1,0 +1,49 @@
+//! Arithmetic on a GPU, behind which a transfer can hide.
+
+use anyhow::Result;
+use async_ccl::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+use async_ccl::cudarc::nvrtc::Ptx;
+use async_ccl::{Buffer, Device, Stream, Work};
+
+const PTX: &str = include_str!("../../../../examples/cuda_overlap/kernels.ptx");
+
+/// Few threads and hardly any memory, so that the transfer does not have to compete.
+const THREADS: u32 = 8192;
+/// A few seconds' worth.
+const MAX_ROUNDS: u64 = 1 << 30;
+
+pub struct Kernel {
+    churn: CudaFunction,
+    stream: Stream,
+    data: Buffer<f32>,
+}
+
+impl Kernel {
+    /// Also launches it once: a first launch can wait for a collective that waits for another rank.
+    pub async fn load(device: &Device) -> Result<Self> {
+        let module = device.cuda_context()?.load_module(Ptx::from_src(PTX))?;
+        let (churn, data) = (module.load_function("churn")?, device.zeros(THREADS as usize)?);
+        let mut kernel = Self { churn, stream: device.stream()?, data };
+        kernel.launch(1).await?;
+        Ok(kernel)
+    }
+
+    /// Starts work whose time grows with `amount`.
+    pub fn launch(&mut self, amount: u64) -> Work {
+        let (churn, rounds) = (self.churn.clone(), amount.min(MAX_ROUNDS) as u32);
+        let config = LaunchConfig {
+            grid_dim: (THREADS / 128, 1, 1),
+            block_dim: (128, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        self.stream.launch_native(&mut self.data, move |stream, data| -> Result<()> {
+            let len = data.len() as u64;
+            // SAFETY: the stream is dropped here, and these are the kernel's parameters.
+            unsafe {
+                let stream = stream.as_cuda_stream()?;
+                stream.launch_builder(&churn).arg(&data).arg(&len).arg(&rounds).launch(config)?;
+            }
+            Ok(())
+        })
+    }
+}

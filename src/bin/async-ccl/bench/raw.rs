@@ -1,0 +1,229 @@
+//! The same calls made straight to NCCL, each followed by a spinning wait.
+//!
+//! They use the group's own communicator and buffers, so the difference is what this crate adds.
+
+use std::ffi::{c_int, c_void};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use async_ccl::{ElementType, Group, Stream};
+use libloading::os::unix::{Library, RTLD_NOW};
+
+use super::case::{Case, Sample};
+use super::op::Op;
+
+/// Nothing else limits a raw call.
+const LIMIT: Duration = Duration::from_secs(60);
+
+const IN_PROGRESS: c_int = 7;
+const NOT_READY: c_int = 600;
+const SUM: c_int = 0;
+const MAX: c_int = 2;
+
+type Handle = *mut c_void;
+/// An address on the device.
+type Data = usize;
+
+/// Declares functions of libraries that the process has loaded.
+macro_rules! functions {
+    ($($library:literal: $name:ident($($parameter:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        struct Functions {
+            $($name: unsafe extern "C" fn($($parameter),*) -> c_int,)*
+        }
+
+        impl Functions {
+            fn find() -> Result<Self> {
+                // SAFETY: these are the vendor's declarations.
+                Ok(Self { $($name: unsafe { find($library, stringify!($name)) }?,)* })
+            }
+        }
+    };
+}
+
+functions! {
+    "libcuda.so.1": cuStreamQuery(Handle);
+    "libnccl.so.2": ncclCommGetAsyncError(Handle, *mut c_int);
+    "libnccl.so.2": ncclGroupStart();
+    "libnccl.so.2": ncclGroupEnd();
+    "libnccl.so.2": ncclAllReduce(Data, Data, usize, c_int, c_int, Handle, Handle);
+    "libnccl.so.2": ncclReduceScatter(Data, Data, usize, c_int, c_int, Handle, Handle);
+    "libnccl.so.2": ncclBroadcast(Data, Data, usize, c_int, c_int, Handle, Handle);
+    "libnccl.so.2": ncclAllGather(Data, Data, usize, c_int, Handle, Handle);
+    "libnccl.so.2": ncclSend(Data, usize, c_int, c_int, Handle, Handle);
+    "libnccl.so.2": ncclRecv(Data, usize, c_int, c_int, Handle, Handle);
+}
+
+/// # Safety
+///
+/// `F` is the function's type.
+unsafe fn find<F: Copy>(library: &str, name: &str) -> Result<F> {
+    // SAFETY: this loads nothing, and the device never unloads what it has loaded.
+    let found = unsafe {
+        Library::open(Some(library), RTLD_NOW | libc::RTLD_NOLOAD)
+            .and_then(|library| library.get::<F>(name.as_bytes()).map(|function| *function))
+    };
+    found.with_context(|| format!("cannot find {name} in a loaded library named {library}"))
+}
+
+pub struct Raw {
+    functions: Functions,
+    stream: Stream,
+}
+
+/// The arguments that all calls of a batch share.
+struct Batch<'a> {
+    functions: &'a Functions,
+    comm: Handle,
+    stream: Handle,
+    op: Op,
+    rank: usize,
+    ranks: usize,
+    input: Data,
+    output: Data,
+    /// Elements in the full buffer.
+    len: usize,
+    element: ElementType,
+    start: Instant,
+}
+
+impl Raw {
+    pub fn new(world: &Group) -> Result<Self> {
+        Ok(Self { functions: Functions::find()?, stream: world.device().stream()? })
+    }
+
+    /// Whether NCCL has a counterpart of `op`.
+    pub fn offers(op: Op) -> bool {
+        !matches!(op, Op::Barrier | Op::Overlap)
+    }
+
+    /// Times one call for each of `roots`. Every rank does so, and has nothing else under way.
+    pub async fn time<T: Sample>(
+        &self,
+        world: &mut Group,
+        case: &mut Case<T>,
+        roots: impl Iterator<Item = usize>,
+    ) -> Result<Duration> {
+        let (sender, addresses) = mpsc::channel();
+        let located = self.stream.launch_native(case.buffers(), move |_, (input, output)| {
+            sender.send((input.as_ptr() as Data, output.as_ptr() as Data))
+        });
+        located.await?;
+        let (input, output) = addresses.recv()?;
+        let stream = self.stream.as_raw().context("the stream is not a GPU's")?;
+
+        world.barrier().await?;
+        let (op, len, rank, ranks) =
+            (case.op, case.size().0 / size_of::<T>(), world.rank(), world.size());
+        let run = |comm| {
+            let (functions, element, start) = (&self.functions, T::TYPE, Instant::now());
+            let batch = Batch {
+                functions,
+                comm,
+                stream,
+                op,
+                rank,
+                ranks,
+                input,
+                output,
+                len,
+                element,
+                start,
+            };
+            // SAFETY: `case` is borrowed and idle until the calls have finished. After an error the
+            // process ends.
+            roots.into_iter().try_for_each(|root| unsafe { batch.call(root) })?;
+            Ok(start.elapsed())
+        };
+        // SAFETY: the barrier was the group's last operation, and all ranks make the same calls.
+        unsafe { world.with_raw_communicator(run) }?
+    }
+}
+
+impl Batch<'_> {
+    /// Does what [`Case::call`] does.
+    ///
+    /// # Safety
+    ///
+    /// The handles are live, and the addresses are those of a case of `op`.
+    unsafe fn call(&self, root: usize) -> Result<()> {
+        let Self { functions: nccl, comm, stream, rank, input, output, len, .. } = *self;
+        let (kind, share) = (data_type(self.element)?, len / self.ranks);
+        // SAFETY: the caller's promise, and each count is that of its buffers.
+        unsafe {
+            let send = |at, len, peer| (nccl.ncclSend)(at, len, kind, peer as _, comm, stream);
+            let recv = |at, len, peer| (nccl.ncclRecv)(at, len, kind, peer as _, comm, stream);
+            self.wait(match self.op {
+                Op::AllReduce => (nccl.ncclAllReduce)(input, output, len, kind, SUM, comm, stream),
+                Op::AllReduceInPlace => {
+                    (nccl.ncclAllReduce)(output, output, len, kind, MAX, comm, stream)
+                }
+                Op::Broadcast => {
+                    let data = if rank == root { input } else { output };
+                    (nccl.ncclBroadcast)(data, data, len, kind, root as _, comm, stream)
+                }
+                Op::AllGather => (nccl.ncclAllGather)(input, output, share, kind, comm, stream),
+                Op::ReduceScatter => {
+                    (nccl.ncclReduceScatter)(input, output, share, kind, SUM, comm, stream)
+                }
+                Op::AllToAll => {
+                    check((nccl.ncclGroupStart)())?;
+                    for peer in 0..self.ranks {
+                        let offset = peer * share * self.element.size();
+                        check(send(input + offset, share, peer))?;
+                        check(recv(output + offset, share, peer))?;
+                    }
+                    (nccl.ncclGroupEnd)()
+                }
+                Op::SendRecv if rank == 0 => {
+                    self.wait(send(input, len, 1))?;
+                    recv(output, len, 1)
+                }
+                Op::SendRecv if rank == 1 => {
+                    self.wait(recv(output, len, 0))?;
+                    send(input, len, 0)
+                }
+                Op::SendRecv | Op::Barrier | Op::Overlap => return Ok(()),
+            })
+        }
+    }
+
+    /// Spins until a call that returned `status` is in the stream, and then until it has run.
+    ///
+    /// # Safety
+    ///
+    /// The handles are live.
+    unsafe fn wait(&self, mut status: c_int) -> Result<()> {
+        let Self { functions, comm, stream, start, .. } = *self;
+        loop {
+            if status == IN_PROGRESS {
+                // SAFETY: the caller's promise, and it writes one integer.
+                check(unsafe { (functions.ncclCommGetAsyncError)(comm, &mut status) })?;
+            } else {
+                check(status)?;
+                // SAFETY: the caller's promise.
+                match unsafe { (functions.cuStreamQuery)(stream) } {
+                    0 => return Ok(()),
+                    NOT_READY => {}
+                    code => bail!("cuStreamQuery gave code {code} after a raw NCCL call"),
+                }
+            }
+            ensure!(start.elapsed() < LIMIT, "a raw NCCL call did not finish in {LIMIT:?}");
+        }
+    }
+}
+
+fn check(status: c_int) -> Result<()> {
+    ensure!(matches!(status, 0 | IN_PROGRESS), "a raw NCCL call gave code {status}");
+    Ok(())
+}
+
+fn data_type(element: ElementType) -> Result<c_int> {
+    match element {
+        ElementType::F16 => Ok(6),
+        ElementType::F32 => Ok(7),
+        ElementType::Bf16 => Ok(9),
+        _ => bail!("{element} is not timed"),
+    }
+}

@@ -1,0 +1,175 @@
+//! Each operation of a group, at several lengths and from every root.
+
+use anyhow::{Result, ensure};
+use async_ccl::{ErrorKind, Group, OpKind, ReduceOp};
+
+use super::data::{LENGTHS, MOMENT, expect, expect_error, expect_sum, input, own_input, sum};
+use super::{Check, Need, Rig, Verdict};
+
+macro_rules! checks {
+    ($($kind:ident: $name:literal => $run:expr,)*) => {
+        &[$(Check { name: $name, needs: &[Need::Op(OpKind::$kind)], run: $run }),*]
+    };
+}
+
+pub const CHECKS: &[Check] = checks![
+    Barrier: "barrier" => barrier,
+    AllReduce: "all_reduce" => |rig| at_each_length(rig, all_reduce),
+    Broadcast: "broadcast" => |rig| at_each_length(rig, broadcast),
+    Reduce: "reduce" => |rig| at_each_length(rig, reduce),
+    AllGather: "all_gather" => |rig| at_each_length(rig, all_gather),
+    ReduceScatter: "reduce_scatter" => |rig| at_each_length(rig, reduce_scatter),
+    AllToAll: "all_to_all" => |rig| at_each_length(rig, all_to_all),
+    AllToAll: "all_to_all_v" => |rig| at_each_length(rig, all_to_all_v),
+    Gather: "gather" => |rig| at_each_length(rig, gather),
+    Scatter: "scatter" => |rig| at_each_length(rig, scatter),
+    Send: "send and recv" => |rig| at_each_length(rig, shift),
+    SyncVars: "sync_vars" => |rig| at_each_length(rig, sync_vars),
+    Split: "split" => split,
+    Duplicate: "duplicate" => duplicate,
+];
+
+fn at_each_length(rig: &mut Rig, run: fn(&mut Group, usize) -> Result<()>) -> Result<Verdict> {
+    LENGTHS.into_iter().try_for_each(|len| run(&mut rig.world, len)).map(|()| Verdict::PASS)
+}
+
+/// The first `len` elements of every rank's input, in rank order.
+fn all_inputs(world: &Group, len: usize) -> Vec<f32> {
+    (0..world.size()).flat_map(|rank| input(rank, 0..len)).collect()
+}
+
+/// The last rank comes only after the others have waited in vain.
+fn barrier(rig: &mut Rig) -> Result<Verdict> {
+    let early = (rig.world.rank() + 1 < rig.world.size()).then(|| rig.world.barrier());
+    let waited = early.as_ref().map(|work| work.blocking_wait_timeout(MOMENT));
+    rig.control.barrier().synchronize()?;
+    early.unwrap_or_else(|| rig.world.barrier()).synchronize()?;
+    if let Some(waited) = waited {
+        expect_error("a barrier that a rank had not entered", ErrorKind::WaitElapsed, waited)?;
+    }
+    Ok(Verdict::PASS)
+}
+
+fn all_reduce(world: &mut Group, len: usize) -> Result<()> {
+    let (mut data, mut result) = (own_input(world, len)?, world.device().zeros(len)?);
+    world.all_reduce_into(&data, &mut result, ReduceOp::Sum).synchronize()?;
+    world.all_reduce(&mut data, ReduceOp::Sum).synchronize()?;
+    let wanted = sum(world.size(), 0..len);
+    expect(&result, &wanted).and(expect(&data, &wanted))
+}
+
+fn broadcast(world: &mut Group, len: usize) -> Result<()> {
+    (0..world.size()).try_for_each(|root| {
+        let mut data = own_input(world, len)?;
+        world.broadcast(&mut data, root).synchronize()?;
+        expect(&data, &input(root, 0..len))
+    })
+}
+
+fn reduce(world: &mut Group, len: usize) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    (0..size).try_for_each(|root| {
+        let mut data = own_input(world, len)?;
+        world.reduce(&mut data, ReduceOp::Sum, root).synchronize()?;
+        expect(&data, &if rank == root { sum(size, 0..len) } else { input(rank, 0..len) })
+    })
+}
+
+fn all_gather(world: &mut Group, len: usize) -> Result<()> {
+    let (data, mut result) = (own_input(world, len)?, world.device().zeros(len * world.size())?);
+    world.all_gather(&data, &mut result).synchronize()?;
+    expect(&result, &all_inputs(world, len))
+}
+
+fn reduce_scatter(world: &mut Group, len: usize) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    let (data, mut result) = (own_input(world, len * size)?, world.device().zeros(len)?);
+    world.reduce_scatter(&data, &mut result, ReduceOp::Sum).synchronize()?;
+    expect(&result, &sum(size, rank * len..(rank + 1) * len))
+}
+
+fn all_to_all(world: &mut Group, len: usize) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    let (data, mut result) = (own_input(world, len * size)?, world.device().zeros(len * size)?);
+    world.all_to_all(&data, &mut result).synchronize()?;
+    let shares = (0..size).flat_map(|peer| input(peer, rank * len..(rank + 1) * len));
+    expect(&result, &Vec::from_iter(shares))
+}
+
+fn all_to_all_v(world: &mut Group, len: usize) -> Result<()> {
+    let (rank, peers) = (world.rank(), 0..world.size());
+    // Some shares are empty, and those each way between two ranks differ.
+    let count = |from: usize, to: usize| (1 + from + 2 * to) % 3 * len;
+    let sent = Vec::from_iter(peers.clone().map(|peer| count(rank, peer)));
+    let received = Vec::from_iter(peers.clone().map(|peer| count(peer, rank)));
+    let data = own_input(world, sent.iter().sum())?;
+    let mut result = world.device().zeros(received.iter().sum())?;
+    world.all_to_all_v(&data, &sent, &mut result, &received).synchronize()?;
+    let shares = peers.flat_map(|peer| {
+        let start = (0..rank).map(|earlier| count(peer, earlier)).sum();
+        input(peer, start..start + received[peer])
+    });
+    expect(&result, &Vec::from_iter(shares))
+}
+
+fn gather(world: &mut Group, len: usize) -> Result<()> {
+    let data = own_input(world, len)?;
+    (0..world.size()).try_for_each(|root| {
+        let wanted = if world.rank() == root { all_inputs(world, len) } else { Vec::new() };
+        let mut result = world.device().zeros(wanted.len())?;
+        world.gather(&data, &mut result, root).synchronize()?;
+        expect(&result, &wanted)
+    })
+}
+
+fn scatter(world: &mut Group, len: usize) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    (0..size).try_for_each(|root| {
+        let data = own_input(world, if rank == root { len * size } else { 0 })?;
+        let mut result = world.device().zeros(len)?;
+        world.scatter(&data, &mut result, root).synchronize()?;
+        expect(&result, &input(root, rank * len..(rank + 1) * len))
+    })
+}
+
+/// Each rank sends to the next, round a ring.
+fn shift(world: &mut Group, len: usize) -> Result<()> {
+    let (rank, size) = (world.rank(), world.size());
+    let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
+    let (data, mut result) = (own_input(world, len)?, world.device().zeros(len)?);
+    let shifted = world.batch(|world| {
+        world.send(&data, next, 7);
+        world.recv(&mut result, previous, 7);
+    });
+    shifted.synchronize()?;
+    expect(&result, &input(previous, 0..len))
+}
+
+fn sync_vars(world: &mut Group, len: usize) -> Result<()> {
+    let (mut weight, mut bias) = (own_input(world, len)?, own_input(world, 3)?);
+    let root = world.size() - 1;
+    world.sync_vars([("weight", &mut weight), ("bias", &mut bias)], root).synchronize()?;
+    expect(&weight, &input(root, 0..len)).and(expect(&bias, &input(root, 0..3)))
+}
+
+/// The first two ranks part from the rest, and each part reverses its order.
+fn split(Rig { world, .. }: &mut Rig) -> Result<Verdict> {
+    let (rank, size) = (world.rank(), world.size());
+    let members = if rank < 2 { 0..size.min(2) } else { 2..size };
+    let mut part = world.blocking_split(u32::from(rank < 2), -(rank as i64))?;
+    ensure!(part.size() == members.len(), "a part has {} of the ranks {members:?}", part.size());
+
+    let (data, mut result) = (own_input(world, 5)?, world.device().zeros(5 * part.size())?);
+    part.all_gather(&data, &mut result).synchronize()?;
+    part.blocking_close()?;
+    let wanted = Vec::from_iter(members.rev().flat_map(|member| input(member, 0..5)));
+    expect(&result, &wanted).map(|()| Verdict::PASS)
+}
+
+fn duplicate(Rig { world, .. }: &mut Rig) -> Result<Verdict> {
+    let mut twin = world.blocking_duplicate()?;
+    ensure!(twin.id() != world.id(), "a duplicate has the id of its original");
+    expect_sum(&mut twin)?;
+    twin.blocking_close()?;
+    expect_sum(world).map(|()| Verdict::PASS)
+}

@@ -1,0 +1,189 @@
+//! `async-ccl check`: tries each feature on a device, with data that is verified.
+//!
+//! Started by hand, it launches itself once per rank. Started with `RANK` set, it is that rank.
+//! The ranks pool their findings through a group on the host, which no device's failure touches.
+
+mod collectives;
+mod data;
+mod failures;
+mod reductions;
+mod report;
+mod streams;
+mod watchdog;
+
+use std::env;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use async_ccl::{Capabilities, Device, Group, GroupBuilder, OpKind, ReduceOp};
+use clap::builder::RangedU64ValueParser;
+
+use self::report::{Report, Verdict};
+use self::watchdog::Watchdog;
+use crate::launch::{self, Job};
+use crate::placement::Devices;
+
+/// With more, the sums of 8-bit elements would overflow.
+const MAX_RANKS: usize = 64;
+
+/// Test a device, and print a pass or a fail for each feature
+///
+/// The exit status is 0 if nothing failed. It ends by itself even if a vendor's library hangs.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    devices: Devices,
+
+    /// How many ranks to start, up to 64 [default: 2, or one for each listed device]
+    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_RANKS as u64))]
+    ranks: Option<usize>,
+
+    /// How long each step may take
+    #[arg(long, value_name = "SECONDS", default_value = "120", value_parser = parse_timeout)]
+    timeout: Duration,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
+    match text.trim().trim_end_matches('s').parse() {
+        Ok(seconds @ 1.0..=86_400.0) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err("expected a number of seconds from 1 to 86400"),
+    }
+}
+
+/// One line of the report.
+struct Check {
+    name: &'static str,
+    needs: &'static [Need],
+    run: fn(&mut Rig) -> Result<Verdict>,
+}
+
+impl Check {
+    fn all() -> impl Iterator<Item = &'static Self> {
+        [streams::CHECKS, collectives::CHECKS, reductions::CHECKS, failures::CHECKS]
+            .into_iter()
+            .flatten()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Op(OpKind),
+    Abort,
+    EventClock,
+    /// A second rank.
+    Peer,
+}
+
+impl Need {
+    fn is_offered(self, capabilities: &Capabilities) -> bool {
+        match self {
+            Self::Op(kind) => capabilities.supports(kind),
+            Self::Abort | Self::EventClock => matches!(capabilities.backend(), "host" | "nccl"),
+            Self::Peer => true,
+        }
+    }
+}
+
+/// What a check works with.
+struct Rig {
+    device: Device,
+    /// The group under test. A check may leave it failed.
+    world: Group,
+    /// The same ranks, on the host.
+    control: Group,
+}
+
+impl Rig {
+    /// Whether `claim` is true on every rank.
+    fn everywhere(&mut self, claim: bool) -> Result<bool> {
+        let mut all = [u8::from(claim)];
+        self.control.blocking_all_reduce(&mut all, ReduceOp::Min)?;
+        Ok(all == [1])
+    }
+
+    fn attempt(&mut self, check: &Check) -> Result<Verdict> {
+        let capabilities = self.device.capabilities();
+        if !self.everywhere(check.needs.iter().all(|need| need.is_offered(&capabilities)))? {
+            return Ok(Verdict::NotOffered);
+        }
+        if check.needs.contains(&Need::Peer) && self.world.size() == 1 {
+            return Ok(Verdict::Skipped("needs 2 ranks".into()));
+        }
+        // The other ranks may be waiting for a call that this one will now never make.
+        (check.run)(self).inspect_err(|_| self.world.abort_handle().abort("its check failed"))
+    }
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    if env::var_os("RANK").is_some() {
+        return be_a_rank(&args);
+    }
+    let ranks = args.devices.ranks(args.ranks, MAX_RANKS)?;
+    launch::launch(&Job {
+        variables: args.devices.place(ranks, args.timeout)?,
+        // Each rank keeps its own time. This is for when none can.
+        limit: Some(args.timeout * (Check::all().count() as u32 + 4)),
+        ..Job::of_this_program(ranks)?
+    })
+}
+
+fn be_a_rank(args: &Args) -> Result<ExitCode> {
+    let mut report = Report::new(env::var("RANK")?.trim() == "0");
+    let watchdog = Watchdog::start(args.timeout, report.is_speaker())?;
+    let outcome = run_checks(args, &mut report, &watchdog);
+    if let Err(error) = outcome {
+        report.abandon(watchdog.step(), &error)?;
+    }
+    // A vendor's library can also hang as the process exits.
+    watchdog.begin("exit");
+    Ok(report.finish()?)
+}
+
+/// An error is one after which no other check can run.
+fn run_checks(args: &Args, report: &mut Report, watchdog: &Watchdog) -> Result<()> {
+    // An operation's own error says more than the watchdog can, so it should come first.
+    let builder = Group::builder().deadline(args.timeout / 2).recovery_wait(args.timeout / 4);
+    let mut control = Group::builder().deadline(2 * args.timeout).blocking_join(&Device::host())?;
+    let size = control.size();
+    ensure!(
+        size <= MAX_RANKS,
+        "WORLD_SIZE is {size}, but at most {MAX_RANKS} ranks can be checked"
+    );
+    ensure!(args.ranks.is_none_or(|it| it == size), "--ranks differs from WORLD_SIZE ({size})");
+
+    watchdog.begin("device");
+    let device = args.devices.open_own();
+    report.devices(&mut control, &device)?;
+    let device = device?;
+
+    watchdog.begin("join");
+    let world = builder.clone().blocking_join(&device)?;
+    let mut rig = Rig { device, world, control };
+    report.row(&mut rig.control, "join", Verdict::PASS)?;
+
+    for check in Check::all() {
+        watchdog.begin(check.name);
+        rig = repair(rig, &builder).context("cannot replace the failed group")?;
+        let verdict = rig.attempt(check).unwrap_or_else(|error| Verdict::failure(&error));
+        report.row(&mut rig.control, check.name, verdict)?;
+    }
+
+    watchdog.begin("close");
+    rig = repair(rig, &builder).context("cannot replace the failed group")?;
+    let closed = rig.world.blocking_close().map_err(anyhow::Error::from);
+    let verdict = closed.map_or_else(|error| Verdict::failure(&error), |()| Verdict::PASS);
+    report.row(&mut rig.control, "close", verdict)?;
+    Ok(rig.control.blocking_close()?)
+}
+
+/// Replaces the group under test if it has failed, so that no check depends on another.
+fn repair(mut rig: Rig, builder: &GroupBuilder) -> Result<Rig> {
+    if !rig.everywhere(rig.world.failure().is_none())? {
+        // This returns the failure.
+        let _ = rig.world.blocking_close();
+        rig.world = builder.clone().blocking_join(&rig.device)?;
+    }
+    Ok(rig)
+}

@@ -1,0 +1,104 @@
+//! Every operator on every element type, which shows that the library numbers them as expected.
+
+use anyhow::{Context, Result, bail};
+use async_ccl::half::{bf16, f16};
+use async_ccl::{Element, ReduceOp};
+
+use super::{Check, Rig, Verdict};
+
+macro_rules! checks {
+    ($($type:ident: $from:expr, $to:expr;)*) => {&[$(Check {
+        name: concat!("reductions of ", stringify!($type)),
+        needs: &[],
+        run: |rig| reductions::<$type>(rig, $from, $to),
+    }),*]};
+}
+
+pub const CHECKS: &[Check] = checks! {
+    i8: |x| x as _, f64::from;
+    u8: |x| x.abs() as _, f64::from;
+    i32: |x| x as _, f64::from;
+    u32: |x| x.abs() as _, f64::from;
+    i64: |x| x as _, |x| x as _;
+    u64: |x| x.abs() as _, |x| x as _;
+    f16: f16::from_f64, f64::from;
+    bf16: bf16::from_f64, f64::from;
+    f32: |x| x as _, f64::from;
+    f64: |x| x, |x| x;
+};
+
+const LEN: usize = 1000;
+
+/// Mostly ones, so that sums and products are exact in every type.
+fn element(rank: usize, size: usize, index: usize) -> f64 {
+    match (rank + index) % size {
+        0 => [3.0, -4.0, 5.0, -6.0, 7.0][index % 5],
+        1 => 2.0,
+        _ => 1.0,
+    }
+}
+
+fn reductions<T: Element>(rig: &mut Rig, from: fn(f64) -> T, to: fn(T) -> f64) -> Result<Verdict> {
+    use ReduceOp::{Avg, Max, Min, Prod, Sum};
+
+    let (rank, size) = (rig.world.rank(), rig.world.size());
+    let own = Vec::from_iter((0..LEN).map(|index| from(element(rank, size, index))));
+    let ops = &[Sum, Prod, Min, Max, Avg][..if T::TYPE.is_float() { 5 } else { 4 }];
+    let mut offered = Vec::new();
+    for &op in ops {
+        if rig.everywhere(rig.device.capabilities().supports_reduction(T::TYPE, op))? {
+            offered.push(op);
+        }
+    }
+    for &op in &offered {
+        let mut data = rig.device.upload(&own)?;
+        rig.world.all_reduce(&mut data, op).synchronize().with_context(|| format!("{op:?}"))?;
+        let got = Vec::from_iter(data.blocking_to_vec()?.into_iter().map(to));
+        verify(op, size, &got, &|value| to(from(value)))?;
+    }
+
+    let lacking = ops.iter().filter(|op| !offered.contains(op)).map(|op| format!("{op:?}"));
+    Ok(match Vec::from_iter(lacking).join(", ") {
+        _ if offered.is_empty() => Verdict::NotOffered,
+        lacking if lacking.is_empty() => Verdict::PASS,
+        lacking => Verdict::Pass(format!("not offered: {lacking}")),
+    })
+}
+
+/// `stored` gives what the element type makes of a number.
+fn verify(op: ReduceOp, size: usize, got: &[f64], stored: &dyn Fn(f64) -> f64) -> Result<()> {
+    for (index, &got) in got.iter().enumerate() {
+        let inputs = (0..size).map(|rank| stored(element(rank, size, index)));
+        let (wanted, slack) = match op {
+            ReduceOp::Prod => (inputs.product(), 0.0),
+            ReduceOp::Min => (inputs.fold(f64::MAX, f64::min), 0.0),
+            ReduceOp::Max => (inputs.fold(f64::MIN, f64::max), 0.0),
+            // A library may divide each term, and round each to as few as 8 bits.
+            ReduceOp::Avg => (inputs.sum::<f64>() / size as f64, size as f64 / 32.0),
+            _ => (inputs.sum(), 0.0),
+        };
+        if !(wanted - slack..=wanted + slack).contains(&got) {
+            bail!("element {index} of the {op:?} is {got}, and should be {wanted}");
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_operator_passes_for_another() {
+        use ReduceOp::{Avg, Max, Min, Prod, Sum};
+
+        // The first two elements on two ranks are 3 and 2, and 2 and -4.
+        let results = [[5.0, -2.0], [6.0, -8.0], [2.0, -4.0], [3.0, 2.0], [2.5, -1.0]];
+        for (asked, op) in [Sum, Prod, Min, Max, Avg].into_iter().enumerate() {
+            for (given, result) in results.iter().enumerate() {
+                assert_eq!(verify(op, 2, result, &|x| x).is_ok(), asked == given);
+            }
+            assert!(verify(op, 2, &[f64::NAN], &|x| x).is_err());
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! Ends a rank that is stuck, from a thread that never calls a vendor's library.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use parking_lot::Mutex;
+
+use super::report;
+
+/// The step under way, and when it began.
+pub struct Watchdog(Arc<Mutex<(&'static str, Instant)>>);
+
+impl Watchdog {
+    /// Watches until the process ends. A step that takes longer than `limit` ends it.
+    pub fn start(limit: Duration, is_speaker: bool) -> io::Result<Self> {
+        let current = Arc::new(Mutex::new(("start", Instant::now())));
+        let watchdog = Self(current.clone());
+        thread::Builder::new().name("watchdog".into()).spawn(move || {
+            loop {
+                let (step, began) = *current.lock();
+                match limit.checked_sub(began.elapsed()) {
+                    Some(left) => thread::sleep(left),
+                    None => {
+                        let _ = report::fatal(is_speaker, step, &format!("hung for {limit:?}"));
+                        exit_at_once(1);
+                    }
+                }
+            }
+        })?;
+        Ok(watchdog)
+    }
+
+    pub fn begin(&self, step: &'static str) {
+        *self.0.lock() = (step, Instant::now());
+    }
+
+    pub fn step(&self) -> &'static str {
+        self.0.lock().0
+    }
+}
+
+/// Exits without the libraries' exit handlers, which may wait for a device.
+pub fn exit_at_once(code: i32) -> ! {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(code) }
+}

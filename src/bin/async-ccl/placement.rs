@@ -1,0 +1,211 @@
+//! Decides which device each rank gets.
+//!
+//! The launcher forks, and a vendor's call can hang, so it never opens a device itself. It asks a
+//! child process, the *probe*, how many there are.
+
+use std::io::{self, Read, Write};
+use std::process::{Command, ExitCode, Stdio};
+use std::str::FromStr;
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use async_ccl::Device;
+
+use crate::launch::Variables;
+
+/// Tells a rank that this program started which device it has.
+const OWN_DEVICE: &str = "ASYNC_CCL_RANK_DEVICE";
+
+/// With a host id for each, these make NCCL take the ranks on one GPU for separate machines.
+const SHARING: [(&str, &str); 7] = [
+    ("NCCL_NET", "Socket"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("NCCL_P2P_DISABLE", "1"),
+    ("NCCL_SHM_DISABLE", "1"),
+    ("NCCL_NVLS_ENABLE", "0"),
+    ("NCCL_MNNVL_ENABLE", "0"),
+    ("NCCL_RAS_ENABLE", "0"),
+];
+
+/// The `--device` option.
+#[derive(Debug, clap::Args)]
+pub struct Devices {
+    /// cpu, cuda:N, xpu:N or npu:N for the first rank, or one for each rank, separated by commas
+    ///
+    /// After a single device, the other ranks get the next ones. If there are too few GPUs, all
+    /// share that one.
+    #[arg(long = "device", alias = "devices", value_name = "DEVICE", default_value = "cpu")]
+    #[arg(value_delimiter = ',', num_args = 1.., value_parser = parse_entry)]
+    entries: Vec<Entry>,
+}
+
+/// Empty after the comma in `cuda:0, cuda:1`.
+#[derive(Clone, Debug)]
+struct Entry(Option<Name>);
+
+/// A device that has not been opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct Name {
+    kind: String,
+    index: usize,
+}
+
+impl Devices {
+    fn names(&self) -> Vec<Name> {
+        self.entries.iter().filter_map(|entry| entry.0.clone()).collect()
+    }
+
+    /// Whether every rank is on a device of this kind, such as `cpu`.
+    pub fn are_all(&self, kind: &str) -> bool {
+        self.names().iter().all(|name| name.kind == kind)
+    }
+
+    /// How many ranks to start, if `asked` is what `--ranks` says.
+    pub fn ranks(&self, asked: Option<usize>, most: usize) -> Result<usize> {
+        match (self.names().len(), asked) {
+            (0, _) => bail!("--device names no device"),
+            (1, _) => Ok(asked.unwrap_or(2)),
+            (listed, Some(ranks)) if ranks != listed => {
+                bail!("--device lists {listed} devices, but there are {ranks} ranks")
+            }
+            (listed, _) if listed > most => bail!("--device may list {most} devices, not {listed}"),
+            (listed, _) => Ok(listed),
+        }
+    }
+
+    /// The variables that put each of `ranks` on its device. Finding the devices may take `limit`.
+    pub fn place(&self, ranks: usize, limit: Duration) -> Result<Vec<Variables>> {
+        let mut names = self.names();
+        if let [first] = &names[..] {
+            names = (0..ranks).map(|rank| first.plus(rank)).collect();
+            if ranks > 1 && !names[0].is_host() {
+                match probe(&names, limit)? {
+                    (_, None) => {}
+                    (0, Some(why)) => bail!(why),
+                    _ if names[0].is_cuda() => names = vec![names[0].clone(); ranks],
+                    (found, Some(why)) => bail!("{why}; try --ranks {found}"),
+                }
+            }
+        }
+        let mut repeats = names.iter().enumerate().filter(|&(rank, it)| names[..rank].contains(it));
+        let shared = repeats.clone().find(|(_, name)| name.is_cuda()).map(|(_, name)| name);
+        if let Some((_, name)) = repeats.find(|(_, name)| !name.is_host() && !name.is_cuda()) {
+            bail!("{name} cannot hold two ranks");
+        }
+        if let Some(name) = shared {
+            writeln!(io::stderr(), "ranks share {name} and take turns on it, so expect no speed")?;
+        }
+        let variables = |(rank, name): (usize, &Name)| {
+            let mut variables = vec![(OWN_DEVICE, name.to_string())];
+            if name.is_cuda() {
+                variables.push(("NCCL_SOCKET_IFNAME", "lo".into()));
+            }
+            if shared.is_some() {
+                variables.push(("NCCL_HOSTID", format!("rank{rank}")));
+                variables.extend(SHARING.map(|(name, value)| (name, value.into())));
+            }
+            variables
+        };
+        Ok(names.iter().enumerate().map(variables).collect())
+    }
+
+    /// Opens the device of the rank that this process is.
+    pub fn open_own(&self) -> Result<Device> {
+        let number = |name| env::var(name).ok()?.trim().parse::<usize>().ok();
+        let name = match (env::var(OWN_DEVICE), &self.names()[..]) {
+            (Ok(name), _) => name,
+            (_, [first]) => first.plus(number("LOCAL_RANK").unwrap_or(0)).to_string(),
+            (_, names) => {
+                let own = number("RANK").and_then(|rank| names.get(rank));
+                own.context("--device lists no device for this RANK")?.to_string()
+            }
+        };
+        Ok(name.parse()?)
+    }
+}
+
+fn parse_entry(text: &str) -> Result<Entry> {
+    (!text.trim().is_empty()).then(|| text.parse()).transpose().map(Entry)
+}
+
+impl Name {
+    fn is_host(&self) -> bool {
+        self.kind == "cpu"
+    }
+
+    fn is_cuda(&self) -> bool {
+        self.kind == "cuda"
+    }
+
+    /// The device `steps` after this one. There is only one host.
+    fn plus(&self, steps: usize) -> Self {
+        let index = if self.is_host() { 0 } else { self.index.saturating_add(steps) };
+        Self { kind: self.kind.clone(), index }
+    }
+}
+
+impl FromStr for Name {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (kind, index) = text.split_once(':').unwrap_or((text, "0"));
+        match (kind.trim().to_ascii_lowercase().as_str(), index.trim().parse()) {
+            ("cpu" | "host", Ok(0)) => Ok(Self { kind: "cpu".into(), index: 0 }),
+            (kind @ ("cuda" | "xpu" | "npu"), Ok(index)) => Ok(Self { kind: kind.into(), index }),
+            _ => bail!("write cpu, cuda:N, xpu:N or npu:N"),
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.kind, self.index)
+    }
+}
+
+/// How many devices opened, and why the next did not.
+type Findings = (usize, Option<String>);
+
+fn probe(names: &[Name], limit: Duration) -> Result<Findings> {
+    let (first, start) = (&names[0], Instant::now());
+    let mut child = Command::new(env::current_exe()?)
+        .arg("probe")
+        .args(names.iter().map(Name::to_string))
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot start a process to look for devices")?;
+    let status = loop {
+        match child.try_wait()? {
+            Some(status) => break status,
+            None if start.elapsed() < limit => thread::sleep(Duration::from_millis(5)),
+            None => {
+                // A process that is stuck in a driver may outlast this, so it is not waited for.
+                child.kill()?;
+                bail!("opening {first} and the devices after it took more than {limit:?}");
+            }
+        }
+    };
+    ensure!(status.success(), "the process that opened {first} ended with {status}");
+    let mut output = Vec::new();
+    child.stdout.take().context("the probe has no output")?.read_to_end(&mut output)?;
+    // A vendor's library may have logged there too.
+    let mut lines = output.rsplit(|&byte| byte == b'\n');
+    lines.find_map(|line| serde_json::from_slice(line).ok()).context("the probe gave no answer")
+}
+
+/// Open devices until one fails, and say how many did not
+#[derive(Debug, clap::Args)]
+pub struct Probe {
+    devices: Vec<String>,
+}
+
+impl Probe {
+    pub fn main(self) -> Result<ExitCode> {
+        let mut opened = self.devices.iter().map(|name| name.parse::<Device>()).enumerate();
+        let failure = opened.find_map(|(count, it)| Some((count, Some(it.err()?.to_string()))));
+        let findings: Findings = failure.unwrap_or((self.devices.len(), None));
+        writeln!(io::stdout(), "\n{}", serde_json::to_string(&findings)?)?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
