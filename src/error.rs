@@ -161,6 +161,11 @@ impl Error {
             .with_code(self.vendor_code())
     }
 
+    /// The same fault as that of `ranks`.
+    pub(crate) fn blamed_on(&self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        Self::blaming(self.kind(), ranks, self.to_string()).with_code(self.vendor_code())
+    }
+
     fn with_code(mut self, code: Option<i32>) -> Self {
         Arc::get_mut(&mut self.0).expect("the error is new").vendor_code = code;
         self

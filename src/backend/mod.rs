@@ -2,5 +2,6 @@
 
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod hetero;
 pub(crate) mod host;
 pub(crate) mod vendor;

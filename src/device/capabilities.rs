@@ -4,7 +4,8 @@ use crate::backend::vendor::Features;
 use crate::call::OpKind;
 use crate::element::{ElementType, ReduceOp};
 
-/// What groups on a device can do. From [`Device::capabilities`](crate::Device::capabilities).
+/// What groups on a device can do. From [`Device::capabilities`](crate::Device::capabilities)
+/// and [`Group::capabilities`](crate::Group::capabilities).
 ///
 /// ```
 /// # use async_ccl::{Device, ElementType, ReduceOp};
@@ -13,12 +14,20 @@ use crate::element::{ElementType, ReduceOp};
 /// assert!(!host.supports_reduction(ElementType::I32, ReduceOp::Avg));
 /// ```
 #[derive(Clone, Debug)]
-pub struct Capabilities(pub(super) Option<&'static Features>);
+pub struct Capabilities(Option<&'static Features>, &'static str);
 
 impl Capabilities {
-    /// The name of the back end that runs collectives: `host`, or a library such as `nccl`.
+    /// Those of a heterogeneous group, which does on the host what a library cannot.
+    pub(crate) const HETERO: Self = Self(None, "hetero");
+
+    pub(super) fn of(library: Option<&'static Features>) -> Self {
+        Self(library, library.map_or("host", |library| library.name))
+    }
+
+    /// The name of the back end that runs collectives: `host`, a library such as `nccl`, or
+    /// `hetero` for a group of several [clusters](crate::Group::clusters).
     pub fn backend(&self) -> &'static str {
-        self.0.map_or("host", |library| library.name)
+        self.1
     }
 
     /// The back end's version. For the host it is this crate's.

@@ -102,7 +102,7 @@ impl Device {
 
     /// What groups on this device can do.
     pub fn capabilities(&self) -> Capabilities {
-        Capabilities(self.0.map(|device| device.library.features()))
+        Capabilities::of(self.0.map(|device| device.library.features()))
     }
 
     /// What the device is, for people: an accelerator's model and its driver's version.

@@ -20,6 +20,7 @@ const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
 const DEFAULT_RECOVERY_WAIT: Duration = Duration::from_secs(5);
 /// The least time given to connect ranks that are all known to be there.
 const MIN_CONNECT_TIME: Duration = Duration::from_secs(30);
+const CLUSTER_VARIABLE: &str = "ASYNC_CCL_CLUSTER";
 const TRANSPORT_VARIABLE: &str = "ASYNC_CCL_TRANSPORT";
 
 /// Configures a [`Group`] and says how its ranks find each other.
@@ -48,23 +49,25 @@ pub struct GroupBuilder {
     join_deadline: Option<Duration>,
     recovery_wait: Option<Duration>,
     transport: Option<Transport>,
+    cluster: Option<u32>,
     invitation: Option<Invitation>,
     communicator: Option<Handle>,
 }
 
 /// What a group passes on to those made from it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Settings {
     pub(super) deadline: Duration,
     pub(super) recovery_wait: Duration,
     transport: Transport,
+    cluster: Option<u32>,
     /// Where to listen. `None` in a group of one, which needs no network.
     ip: Option<IpAddr>,
 }
 
 impl Settings {
     pub(super) fn listen(&self, device: &Device) -> Result<Listener> {
-        Listener::bind(self.ip, self.transport, device.location())
+        Listener::bind(self.ip, self.transport, device.location(), self.cluster)
     }
 
     pub(super) fn connect_deadline(&self) -> Deadline {
@@ -94,6 +97,13 @@ impl GroupBuilder {
     /// [`Transport::Auto`].
     pub fn transport(self, transport: Transport) -> Self {
         Self { transport: Some(transport), ..self }
+    }
+
+    /// Puts this rank in a [cluster](Group::clusters) with those that give the same `number` and
+    /// have the same kind of device. The default is what `ASYNC_CCL_CLUSTER` says; without either,
+    /// the devices alone decide.
+    pub fn cluster(self, number: u32) -> Self {
+        Self { cluster: Some(number), ..self }
     }
 
     /// Joins as `rank` of the `size` ranks that hold `id`, whatever the environment says.
@@ -210,7 +220,8 @@ impl GroupBuilder {
         let deadline = self.deadline.unwrap_or(DEFAULT_DEADLINE);
         let recovery_wait = self.recovery_wait.unwrap_or(DEFAULT_RECOVERY_WAIT.min(deadline));
         let transport = self.transport.map_or_else(transport_from_env, Ok)?;
-        Ok(Settings { deadline, recovery_wait, transport, ip: None })
+        let cluster = self.cluster.map_or_else(cluster_from_env, |given| Ok(Some(given)))?;
+        Ok(Settings { deadline, recovery_wait, transport, cluster, ip: None })
     }
 }
 
@@ -223,6 +234,16 @@ fn transport_from_env() -> Result<Transport> {
     }
 }
 
+fn cluster_from_env() -> Result<Option<u32>> {
+    match std::env::var_os(CLUSTER_VARIABLE).unwrap_or_default().to_string_lossy().trim() {
+        "" => Ok(None),
+        text => text.parse().map(Some).map_err(|_| {
+            let wanted = format_args!("a whole number from 0 to {}", u32::MAX);
+            Error::invalid(format!("{CLUSTER_VARIABLE} is `{text}`, but must be {wanted}"))
+        }),
+    }
+}
+
 async fn connect_locally(
     devices: Vec<Device>,
     settings: Settings,
@@ -231,10 +252,10 @@ async fn connect_locally(
     let listeners: Vec<_> =
         devices.iter().map(|device| settings.listen(device)).collect::<Result<_>>()?;
     let cards = Vec::from_iter(listeners.iter().map(|listener| listener.card().clone()));
-    let (cards, deadline) = (&cards, settings.connect_deadline());
+    let (cards, deadline, settings) = (&cards, settings.connect_deadline(), &settings);
     let connect = |(rank, (listener, device))| async move {
         let membership = Roster::new(rank, cards.clone())?.connect(listener, deadline).await?;
-        let mut group = Group::new(membership, device, settings);
+        let mut group = Group::new(membership, device, settings.clone());
         group.attach(adopted).await.map(|()| group)
     };
     try_join_all(listeners.into_iter().zip(devices).enumerate().map(connect)).await

@@ -1,4 +1,4 @@
-//! Giving a connected group its vendor's communicator.
+//! Giving a connected group its vendor's communicator, or its inner groups.
 
 use std::ffi::c_void;
 
@@ -20,7 +20,8 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// The group's failure, or [`InvalidArgument`](crate::ErrorKind::InvalidArgument) on the host.
+    /// The group's failure, or [`InvalidArgument`](crate::ErrorKind::InvalidArgument) on the host
+    /// and in a group of several [`clusters`](Self::clusters).
     ///
     /// # Safety
     ///
@@ -37,11 +38,20 @@ impl Group {
         channel.lend(|raw| call(raw.0))
     }
 
-    /// Makes the communicator of a new group, or takes over `adopted`. An error fails the group.
-    ///
-    /// Rank 0 hands out the id, hears from every rank and answers. So each rank always has a receive
-    /// pending, by which it learns of a dead peer or a deadline while the library waits.
+    /// Gives a new group what moves its data, if the host engine does not. An error fails it.
     pub(super) async fn attach(&mut self, adopted: Option<Handle>) -> Result<()> {
+        let attached = match (self.membership.clusters.are_several(), adopted) {
+            (false, _) => return self.attach_communicator(adopted).await,
+            (true, None) => self.attach_hierarchy().await,
+            (true, Some(_)) => {
+                Err(Error::invalid("a group of several clusters cannot adopt a communicator"))
+            }
+        };
+        self.end_setting_up(attached)
+    }
+
+    /// Makes the vendor's communicator, or takes over `adopted`. An error fails the group.
+    pub(super) async fn attach_communicator(&mut self, adopted: Option<Handle>) -> Result<()> {
         let Some(device) = self.device.accelerator() else { return Ok(()) };
         let membership = &mut self.membership;
         let (engine, cards) = (membership.engine.clone(), &membership.cards);
@@ -59,35 +69,50 @@ impl Group {
         membership.channel = Some(channel.clone());
 
         let connected = async {
-            let (others, size) = (1..self.size(), self.size());
             let id = match self.rank() {
                 0 if adopted.is_some() => Vec::new(),
                 0 => channel.unique_id().await?,
                 _ => self.hear(0, ENVELOPE).await?,
             };
+            let guests = 1..if self.rank() == 0 { self.size() } else { 0 };
+            let told = Vec::from_iter(guests.map(|rank| self.tell(rank, &id, ENVELOPE)));
             let connect = async {
                 match adopted {
                     // SAFETY: the promise of `GroupBuilder::communicator`.
                     Some(raw) => unsafe { channel.adopt(raw) }.await,
-                    None => channel.connect(id.clone()).await,
+                    None => channel.connect(id).await,
                 }
             };
-            if self.rank() == 0 {
-                let told =
-                    Vec::from_iter(others.clone().map(|rank| self.tell(rank, &id, ENVELOPE)));
-                let heard = try_join_all(others.map(|rank| self.hear(rank, 4)));
-                try_join(connect, try_join(try_join_all(told), heard)).await?;
-                try_join_all((1..size).map(|rank| self.tell(rank, &[], 4))).await?;
-            } else {
-                let answer = self.hear(0, 4);
-                try_join(async { connect.await.map(|()| self.tell(0, &[], 4))?.await }, answer)
-                    .await?;
-            }
-            Ok(())
+            self.together(try_join(connect, try_join_all(told))).await.map(drop)
         };
-        let result: Result<()> = connected.await;
+        let connected = connected.await.inspect_err(|error| channel.fail(error.clone()));
+        self.end_setting_up(connected)
+    }
+
+    /// Waits until `step` has ended on every rank.
+    ///
+    /// Rank 0 hears from every rank and answers. So each rank always has a receive pending, by which
+    /// it learns of a dead peer or a deadline while a library waits.
+    pub(super) async fn together<T>(&mut self, step: impl Future<Output = Result<T>>) -> Result<T> {
+        let others = 1..self.size();
+        if self.rank() == 0 {
+            let heard = try_join_all(others.clone().map(|rank| self.hear(rank, 4)));
+            let (value, _) = try_join(step, heard).await?;
+            return try_join_all(others.map(|rank| self.tell(rank, &[], 4))).await.map(|_| value);
+        }
+        let answer = self.hear(0, 4);
+        let done = async {
+            let value = step.await?;
+            self.tell(0, &[], 4).await.map(|()| value)
+        };
+        Ok(try_join(done, answer).await?.0)
+    }
+
+    /// Fails the group, or has it count its operations from here.
+    fn end_setting_up(&mut self, result: Result<()>) -> Result<()> {
+        let engine = &self.membership.engine;
         result.map_err(|error| {
-            channel.fail(error.clone());
+            engine.fail(error.clone());
             engine.failure().unwrap_or(error)
         })?;
         self.transfers = 0;
@@ -96,14 +121,18 @@ impl Group {
     }
 
     /// Sends `bytes` after their length, padded to `len`.
-    fn tell(&mut self, peer: usize, bytes: &[u8], len: usize) -> Work {
+    pub(super) fn tell(&mut self, peer: usize, bytes: &[u8], len: usize) -> Work {
         let mut envelope = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
         envelope.resize(len, 0);
         let limit = self.settings.connect_deadline().length();
         self.setting_up().send(&Buffer::from(envelope), peer, u32::MAX).deadline(limit)
     }
 
-    fn hear(&mut self, peer: usize, len: usize) -> impl Future<Output = Result<Vec<u8>>> + use<> {
+    pub(super) fn hear(
+        &mut self,
+        peer: usize,
+        len: usize,
+    ) -> impl Future<Output = Result<Vec<u8>>> + use<> {
         let mut envelope = Buffer::from(vec![0u8; len]);
         let limit = self.settings.connect_deadline().length();
         self.setting_up().recv(&mut envelope, peer, u32::MAX).deadline(limit);
@@ -116,7 +145,7 @@ impl Group {
 
     fn setting_up(&mut self) -> super::Scoped<'_> {
         self.scoped(|options| {
-            (options.on_host, options.label) = (true, Some("making the communicator".into()));
+            (options.on_host, options.label) = (true, Some("setting the group up".into()));
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Group;
-use crate::backend::host::{Express, Request};
+use crate::backend::host::{Engine, Express, Request};
 use crate::backend::vendor::Channel;
 use crate::call::{Call, Note, OpKind, Shape};
 use crate::device::{Device, RawSlice};
@@ -16,9 +16,9 @@ use crate::timeline;
 /// A call being put together. Its ranges are added before it is checked, so that a refused call
 /// marks what it would have written.
 pub(super) struct Draft {
-    call: Call,
+    pub(super) call: Call,
     pub(super) shape: Shape,
-    accesses: Accesses,
+    pub(super) accesses: Accesses,
 }
 
 impl Draft {
@@ -77,6 +77,9 @@ impl Group {
         let (sequence, channel) = (self.collectives, self.route(&mut draft.call));
         let plan = self.check(&draft).and_then(|()| plan(self.rank(), self.membership.layout));
         let plan = plan.map_err(|cause| refusal(&draft.call, sequence, &cause));
+        if let Some(hierarchy) = self.hierarchy_for(&draft) {
+            return self.collective_across(&hierarchy, draft, plan);
+        }
         match (channel, plan) {
             (Some(channel), Ok(plan)) => {
                 channel.submit_collective(|| self.request(draft, sequence, channel.clone()), plan)
@@ -134,6 +137,9 @@ impl Group {
         self.transfers += 1;
         let (sequence, channel) = (self.transfers, self.route(&mut draft.call));
         let checked = self.check(&draft).map_err(|cause| refusal(&draft.call, sequence, &cause));
+        if let Some(hierarchy) = self.hierarchy_for(&draft) {
+            return self.staged(&hierarchy, draft, sequence, checked, Engine::submit_transfer);
+        }
         match (channel, checked) {
             (Some(channel), Ok(())) => {
                 let mut open = self.open.take();
@@ -170,7 +176,7 @@ impl Group {
     /// The checks that every kind of call shares.
     #[inline]
     fn check(&self, Draft { call, accesses, .. }: &Draft) -> Result<()> {
-        let device = if call.on_device { &self.device } else { &Device::host() };
+        let device = if self.options.on_host { &Device::host() } else { &self.device };
         if call.element.is_some() {
             device.check_holds(accesses)?;
         }
@@ -180,8 +186,9 @@ impl Group {
                 self.size()
             )));
         }
+        let reducer = if call.on_device { device } else { &Device::host() };
         if let Some((element, op)) = call.element.zip(call.op)
-            && !device.capabilities().supports_reduction(element, op)
+            && !reducer.capabilities().supports_reduction(element, op)
         {
             return Err(Error::new(
                 ErrorKind::Unsupported,
@@ -198,7 +205,12 @@ impl Group {
     }
 
     #[inline]
-    fn request(&mut self, draft: Draft, sequence: u64, executor: Arc<dyn Executor>) -> Request {
+    pub(super) fn request(
+        &mut self,
+        draft: Draft,
+        sequence: u64,
+        executor: Arc<dyn Executor>,
+    ) -> Request {
         let (Draft { call, shape, accesses }, options) = (draft, &self.options);
         let order = options.stream.as_ref().map(|stream| &stream.order);
         let task =

@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::{OptionFuture, join};
 use futures_lite::future::or;
 
+use crate::backend::hetero::{Clusters, Hierarchy};
 use crate::backend::host::{Absence, Engine, Leaving};
 use crate::backend::vendor::Channel;
 use crate::error::{Error, ErrorKind, RankList, Result};
@@ -44,6 +45,11 @@ pub(super) struct Membership {
     pub(super) engine: Arc<Engine>,
     /// The vendor's communicator, in a group on accelerators.
     pub(super) channel: Option<Arc<Channel>>,
+    pub(super) clusters: Arc<Clusters>,
+    /// The inner groups, if there are several clusters.
+    pub(super) hierarchy: Option<Arc<Hierarchy>>,
+    /// This rank's places in those. They end with `engine`.
+    pub(super) inner: Vec<Membership>,
     pub(super) track: Arc<Track>,
     pub(super) id: GroupId,
     pub(super) rank: usize,
@@ -62,12 +68,6 @@ pub(super) struct Roster {
 impl Roster {
     pub(super) fn new(rank: usize, cards: Vec<Card>) -> Result<Self> {
         Card::check_transports(&cards)?;
-        let kind = |card: &Card| std::mem::discriminant(&card.device);
-        if let Some(odd) = cards.iter().position(|card| kind(card) != kind(&cards[0])) {
-            let [first, other] = [0, odd].map(|rank| cards[rank].device);
-            let message = format!("rank 0 is on {first}, but rank {odd} is on {other}");
-            return Err(Error::blaming(ErrorKind::Unsupported, [odd], message));
-        }
         let id = GroupId(cards.iter().fold(0, |id, card| id ^ card.nonce));
         let networked = cards.iter().skip(1).any(|card| !card.shares_memory_with(&cards[0]));
         Ok(Self { id, rank, layout: Layout { size: cards.len(), networked }, cards })
@@ -90,6 +90,9 @@ impl Roster {
         Ok(Membership {
             engine: Engine::start(id.0, rank, layout, &cards, links)?,
             channel: None,
+            clusters: Arc::new(Clusters::of(&cards)),
+            hierarchy: None,
+            inner: Vec::new(),
             track: Track::group(id.0, rank),
             id,
             rank,
@@ -154,6 +157,14 @@ pub(super) async fn linger(mut remains: Remains) {
 }
 
 impl Membership {
+    /// Waits until every call has finished.
+    pub(super) async fn flush(&self) -> Result<()> {
+        let flushed = self.engine.flush().await;
+        let Some(hierarchy) = &self.hierarchy else { return flushed };
+        hierarchy.flush().await;
+        flushed.and(self.engine.failure().map_or(Ok(()), Err))
+    }
+
     /// Leaves the group, and waits a bounded time for that to take effect.
     pub(super) async fn close(&self) {
         let remains = self.engine.leave(Some(Leaving::Closed));
@@ -162,7 +173,8 @@ impl Membership {
     }
 
     fn released(&self) -> impl Future<Output = ()> + use<> {
-        OptionFuture::from(self.channel.as_ref().map(|channel| channel.released())).map(drop)
+        let channel = self.inner.iter().chain([self]).find_map(|it| it.channel.as_ref());
+        OptionFuture::from(channel.map(|channel| channel.released())).map(drop)
     }
 }
 

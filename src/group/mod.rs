@@ -3,6 +3,7 @@
 mod builder;
 mod collectives;
 mod communicator;
+mod hetero;
 mod issue;
 mod membership;
 mod recover;
@@ -26,7 +27,7 @@ use self::scope::Options;
 pub use self::scope::Scoped;
 use crate::backend::host::{Engine, OpRecord};
 use crate::backend::vendor::Shipment;
-use crate::device::Device;
+use crate::device::{Capabilities, Device};
 use crate::error::{Error, Result};
 use crate::runtime::block_on;
 use crate::sched::Node;
@@ -146,7 +147,16 @@ impl Group {
 
     /// The name of the back end that runs the collectives.
     pub fn backend(&self) -> &'static str {
-        self.device.capabilities().backend()
+        self.capabilities().backend()
+    }
+
+    /// What the group can do: what its device can, unless it has several
+    /// [`clusters`](Self::clusters).
+    pub fn capabilities(&self) -> Capabilities {
+        match self.membership.clusters.are_several() {
+            true => Capabilities::HETERO,
+            false => self.device.capabilities(),
+        }
     }
 
     /// The device that this rank's buffers are on.
@@ -196,7 +206,7 @@ impl Group {
     ///
     /// Dropping the future drops the group.
     pub async fn close(self) -> Result<()> {
-        let flushed = self.membership.engine.flush().await;
+        let flushed = self.membership.flush().await;
         self.membership.close().await;
         flushed
     }

@@ -130,7 +130,7 @@ impl Group {
             let Membership { engine, rank, .. } = &self.membership;
             let attempt =
                 attempt(engine.clone(), *rank, self.size(), listener, self.settings.recovery_wait);
-            let attempt = equip(attempt, self.device.clone(), self.settings);
+            let attempt = equip(attempt, self.device.clone(), self.settings.clone());
             self.recovering = Recovering::Running(Box::pin(runtime::detach(attempt)));
         };
         let (recovering, result) = match attempt {
@@ -153,7 +153,7 @@ impl Group {
     }
 }
 
-/// Gives the group that `attempt` recovers its vendor's communicator.
+/// Gives the group that `attempt` recovers its vendor's communicator, or its inner groups.
 async fn equip(
     attempt: impl Future<Output = Result<Attempt>>,
     device: Device,

@@ -50,7 +50,8 @@ impl Group {
         color: u32,
         key: i64,
     ) -> impl Future<Output = Result<Group>> + use<> {
-        let (old_rank, settings, device) = (self.rank(), self.settings, self.device.clone());
+        let (old_rank, settings, device) =
+            (self.rank(), self.settings.clone(), self.device.clone());
         let listener = settings.listen(&device);
         let entry =
             listener.as_ref().map(|listener| postcard::to_stdvec(&(color, key, listener.card())));

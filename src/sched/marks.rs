@@ -96,7 +96,6 @@ impl Marks {
         self.readers.extend_from_slice(&damage.stragglers);
     }
 
-    #[cfg(feature = "cuda")]
     pub(super) fn has_readers(&self) -> bool {
         self.readers.iter().any(|straggler| straggler.may_write())
     }

@@ -135,7 +135,6 @@ impl Storage {
     }
 
     /// Whether a straggler of a failed operation may still read the memory.
-    #[cfg(feature = "cuda")]
     pub(crate) fn has_straggling_reader(&self) -> bool {
         self.marks.lock().has_readers()
     }
@@ -214,6 +213,15 @@ impl Access {
             }
         };
         self.bytes.is_empty() || (is_unused() && !self.may_be_marked())
+    }
+
+    pub(crate) fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// Another use of the same range.
+    pub(crate) fn used_as(&self, mode: Mode) -> Self {
+        Self { mode, ..self.clone() }
     }
 
     /// Orders `node` after the earlier accesses that conflict with this one.

@@ -1,6 +1,7 @@
 //! How a rank can be reached, and what that means for a pair of ranks.
 
 use std::io;
+use std::mem::discriminant;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -22,6 +23,11 @@ pub(crate) struct Card {
     pub(crate) nonce: u128,
     /// Where the rank's buffers are.
     pub(crate) device: Location,
+    /// The number that the rank gave its cluster.
+    pub(crate) cluster: Option<u32>,
+    /// What errors call the rank, in a group whose own numbering users never see.
+    #[serde(skip)]
+    known_as: Option<usize>,
     host_name: String,
     pid: u32,
     /// Random, and the same for all ranks of a process.
@@ -63,7 +69,21 @@ impl Card {
 
     /// Such as `rank 2 (host node7, pid 811)`.
     pub(crate) fn describe(&self, rank: usize) -> String {
-        format!("rank {rank} (host {}, pid {})", self.host_name, self.pid)
+        format!(
+            "rank {} (host {}, pid {})",
+            self.known_as.unwrap_or(rank),
+            self.host_name,
+            self.pid
+        )
+    }
+
+    /// Has the rank [described](Self::describe) as `rank`, whatever its number.
+    pub(crate) fn known_as(self, rank: usize) -> Self {
+        Self { known_as: Some(rank), ..self }
+    }
+
+    pub(crate) fn shares_cluster_with(&self, other: &Self) -> bool {
+        self.cluster == other.cluster && discriminant(&self.device) == discriminant(&other.device)
     }
 
     pub(crate) fn shares_process_with(&self, other: &Self) -> bool {
@@ -116,7 +136,12 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Without an `ip` it listens for nobody, as a group of one does.
-    pub(crate) fn bind(ip: Option<IpAddr>, transport: Transport, device: Location) -> Result<Self> {
+    pub(crate) fn bind(
+        ip: Option<IpAddr>,
+        transport: Transport,
+        device: Location,
+        cluster: Option<u32>,
+    ) -> Result<Self> {
         static PROCESS: OnceLock<u128> = OnceLock::new();
 
         let mut address = SocketAddr::new(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0);
@@ -137,6 +162,8 @@ impl Listener {
         let card = Card {
             nonce,
             device,
+            cluster,
+            known_as: None,
             host_name: rustix::system::uname()
                 .nodename()
                 .to_string_lossy()
@@ -206,7 +233,7 @@ mod tests {
     use super::*;
 
     fn card(transport: Transport) -> Card {
-        Listener::bind(None, transport, Location::Host).unwrap().card
+        Listener::bind(None, transport, Location::Host, None).unwrap().card
     }
 
     #[test]
@@ -214,6 +241,7 @@ mod tests {
         let mut card = card(Transport::Auto);
         card.host_name = "𝕏".repeat(64);
         (card.nonce, card.process, card.cores) = (u128::MAX, u128::MAX, [u64::MAX; 4]);
+        (card.device, card.cluster) = (Location::Npu(usize::MAX), Some(u32::MAX));
         card.tcp = "[ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff]:65535".parse().unwrap();
         assert!(card.encode().len() <= Card::MAX_BYTES);
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use async_ccl::{Buffer, Device, Element, Group, ReduceOp};
+use async_ccl::{Buffer, Element, Group, ReduceOp};
 
 use crate::common::collective::{Collective, Form};
 use crate::common::memory::Memory;
@@ -74,16 +74,13 @@ impl<'a, T: Element> Operand<'a, T> {
 
 /// Whether the device offers `call`, with a result that the reference can predict.
 pub fn offers<T: Element>(group: &Group, call: &Collective) -> bool {
-    let capabilities = group.device().capabilities();
+    let capabilities = group.capabilities();
     // Vendors may scale before they add, which is exact only for a power of two.
-    let predictable = call.op != ReduceOp::Avg || call.size.is_power_of_two() || on_host(group);
+    let divides_last = matches!(group.backend(), "host" | "hetero");
+    let predictable = call.op != ReduceOp::Avg || call.size.is_power_of_two() || divides_last;
     capabilities.supports(call.form.kind())
         && (!Form::REDUCING.contains(&call.form)
             || predictable && capabilities.supports_reduction(T::TYPE, call.op))
-}
-
-pub fn on_host(group: &Group) -> bool {
-    group.device().clone() == Device::host()
 }
 
 /// Waits for the work on `buffer`, which must leave exactly `expected` there.

@@ -9,11 +9,18 @@ use crate::common::memory::Memory;
 /// Asserts that `group` holds these ranks of `world`, in this order.
 async fn assert_members(group: &mut Group, world: &Group, memory: &Memory, members: &[usize]) {
     assert_eq!((group.size(), members[group.rank()]), (members.len(), world.rank()));
-    assert_eq!((group.device(), group.backend()), (world.device(), world.backend()));
+    assert_eq!(group.device(), world.device());
+    let together = |ranks: &Vec<usize>| members.iter().all(|rank| ranks.contains(rank));
+    assert_backend(group, world.clusters().iter().any(together));
     let mut gathered = memory.filled(u32::MAX, group.size());
     group.all_gather(&memory.buffer(&[world.rank() as u32]), &mut gathered).await.unwrap();
     let members = Vec::from_iter(members.iter().map(|&rank| rank as u32));
     assert_holds(&gathered, &members, "the members").await;
+}
+
+fn assert_backend(group: &Group, is_one_cluster: bool) {
+    let own = group.device().capabilities().backend();
+    assert_eq!(group.backend(), if is_one_cluster { own } else { "hetero" });
 }
 
 /// The id of `group` on each rank of `world`, as it prints.
@@ -26,7 +33,7 @@ async fn ids(world: &mut Group, memory: &Memory, id: impl ToString) -> Vec<Vec<u
 }
 
 pub async fn ranks_agree_on_their_group(world: &mut Group, memory: &Memory) {
-    assert_eq!(world.backend(), world.device().capabilities().backend());
+    assert_backend(world, world.clusters().len() == 1);
     let id = world.id();
     let ids = ids(world, memory, id).await;
     assert!(ids.iter().all(|id| *id == ids[0]), "{ids:?}");

@@ -1,7 +1,7 @@
 //! The behaviour that every back end must show.
 //!
 //! A case is an `async fn(&mut Group, &Memory)` that runs on every rank. It never blocks its
-//! thread, reads results with `to_vec`, asks the device's capabilities before it relies on one,
+//! thread, reads results with `to_vec`, asks the group's capabilities before it relies on one,
 //! and leaves the group healthy. A back end's test program describes itself in a [`Target`] and
 //! calls [`tests!`], which makes a `#[test]` of each case:
 //!

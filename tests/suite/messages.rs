@@ -59,7 +59,7 @@ async fn receive_all(
 }
 
 fn has_tags(group: &Group) -> bool {
-    group.device().capabilities().has_tags()
+    group.capabilities().has_tags()
 }
 
 pub async fn messages_of_any_size_go_round_a_ring(world: &mut Group, memory: &Memory) {

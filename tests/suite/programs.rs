@@ -12,7 +12,7 @@ use proptest::sample::select;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use super::check::{offers, on_host};
+use super::check::offers;
 use super::neighbours;
 use crate::common::collective::{Collective, Form};
 use crate::common::memory::Memory;
@@ -211,7 +211,7 @@ impl Machine<'_> {
         let world = &*self.groups[0];
         let offered = match step.collective(world.size(), len) {
             Some(call) => offers::<u32>(world, &call),
-            None => on_host(world) || !matches!(step.action, Action::Launch),
+            None => world.backend() == "host" || !matches!(step.action, Action::Launch),
         };
         Step { action: if offered { step.action } else { Action::Copy }, ..*step }
     }

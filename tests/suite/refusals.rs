@@ -101,7 +101,7 @@ pub async fn reductions_outside_the_capabilities_are_unsupported(
 }
 
 async fn refuse_unsupported<T: Element>(world: &mut Group, memory: &Memory) {
-    let capabilities = world.device().capabilities();
+    let capabilities = world.capabilities();
     assert!(
         T::TYPE.is_float() || !capabilities.supports_reduction(T::TYPE, async_ccl::ReduceOp::Avg)
     );

@@ -1,0 +1,78 @@
+//! Which ranks belong together.
+
+use crate::transport::Card;
+
+/// A group's ranks, divided by the cluster number that they gave and by their kind of device.
+///
+/// Clusters are in the order of their given numbers, with those that have none last, and then of
+/// their lowest ranks. So ranks that number their clusters from 0 read the same numbers back.
+#[derive(Debug)]
+pub(crate) struct Clusters {
+    /// In ascending order. The first of each is its leader.
+    members: Vec<Vec<usize>>,
+    /// By rank: its cluster, and its rank within that.
+    places: Vec<(usize, usize)>,
+}
+
+impl Clusters {
+    pub(crate) fn of(cards: &[Card]) -> Self {
+        let mut members = Vec::<Vec<usize>>::new();
+        for (rank, card) in cards.iter().enumerate() {
+            match members.iter_mut().find(|ranks| cards[ranks[0]].shares_cluster_with(card)) {
+                Some(ranks) => ranks.push(rank),
+                None => members.push(vec![rank]),
+            }
+        }
+        members.sort_by_key(|ranks| cards[ranks[0]].cluster.map_or(u64::MAX, u64::from));
+        let mut places = vec![(0, 0); cards.len()];
+        for (cluster, ranks) in members.iter().enumerate() {
+            ranks.iter().enumerate().for_each(|(within, &rank)| places[rank] = (cluster, within));
+        }
+        Self { members, places }
+    }
+
+    pub(crate) fn are_several(&self) -> bool {
+        self.members.len() > 1
+    }
+
+    pub(crate) fn members(&self) -> &[Vec<usize>] {
+        &self.members
+    }
+
+    pub(crate) fn leaders(&self) -> Vec<usize> {
+        self.members.iter().map(|ranks| ranks[0]).collect()
+    }
+
+    /// The cluster of `rank`, and its rank within that.
+    pub(crate) fn place(&self, rank: usize) -> (usize, usize) {
+        self.places[rank]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::Location::{self, Cuda, Host, Npu};
+    use crate::transport::{Listener, Transport};
+
+    fn clusters(ranks: &[(Location, Option<u32>)]) -> Clusters {
+        let card = |&(device, cluster)| {
+            Listener::bind(None, Transport::Tcp, device, cluster).unwrap().card().clone()
+        };
+        Clusters::of(&Vec::from_iter(ranks.iter().map(card)))
+    }
+
+    #[test]
+    fn devices_of_one_kind_are_a_cluster_wherever_their_ranks_lie() {
+        let mixed = clusters(&[Npu(1), Host, Npu(0), Cuda(0), Host].map(|device| (device, None)));
+        assert_eq!(mixed.members(), [vec![0, 2], vec![1, 4], vec![3]]);
+        assert_eq!((mixed.leaders(), mixed.place(4)), (vec![0, 1, 3], (1, 1)));
+        assert!(!clusters(&[(Cuda(0), None), (Cuda(1), None)]).are_several());
+    }
+
+    #[test]
+    fn given_numbers_come_first_and_never_join_different_devices() {
+        let ranks = [(Host, None), (Host, Some(7)), (Cuda(0), Some(0)), (Host, Some(0))];
+        assert_eq!(clusters(&ranks).members(), [[2], [3], [1], [0]]);
+    }
+}

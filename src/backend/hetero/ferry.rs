@@ -1,0 +1,176 @@
+//! Runs copies between a rank's buffers and the host.
+//!
+//! Unlike a stream it keeps no order of its own: each copy goes when it is ready, so one that waits
+//! for a message holds up no other. Copies block, and so have threads of their own, while the
+//! control thread keeps their time.
+
+use std::sync::atomic::{Ordering::Acquire, fence};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Semaphore, watch};
+use tokio::time::sleep;
+
+use crate::backend::host::Engine;
+use crate::backend::vendor::Accelerator;
+use crate::call::OpKind;
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime;
+use crate::sched::{Accesses, Damage, Executor, Node, Order, Straggler, Task};
+
+/// How long a copy may go on after its group has ended, before its memory is set aside.
+const COASTING_TIME: Duration = Duration::from_secs(2);
+/// How many copies run at once: one each way.
+const BERTHS: usize = 2;
+
+/// See the [module](self).
+pub(super) struct Ferry {
+    /// Where the rank's buffers are, if not on the host.
+    pub(super) device: Option<&'static Accelerator>,
+    outer: Arc<Engine>,
+    rank: usize,
+    berths: Semaphore,
+    ended: watch::Sender<Option<Error>>,
+}
+
+/// The operation that a copy is a part of.
+#[derive(Clone, Copy)]
+pub(crate) struct Errand<'a> {
+    pub(crate) kind: OpKind,
+    pub(crate) sequence: u64,
+    /// The copy comes after what is queued there, and is refused if that has failed.
+    pub(crate) after: Option<&'a Arc<Order>>,
+    pub(crate) deadline: Duration,
+}
+
+impl Ferry {
+    pub(super) fn new(
+        device: Option<&'static Accelerator>,
+        outer: Arc<Engine>,
+        rank: usize,
+    ) -> Arc<Self> {
+        let (berths, ended) = (Semaphore::new(BERTHS), watch::Sender::new(None));
+        Arc::new(Self { device, outer, rank, berths, ended })
+    }
+
+    /// Says that the group has ended.
+    pub(super) fn end(&self, cause: Error) {
+        self.ended.send_replace(Some(cause));
+    }
+
+    /// Has `copy` called once it has `accesses` to itself. They stay alive until it returns.
+    pub(super) fn carry(
+        self: &Arc<Self>,
+        Errand { kind, sequence, after, deadline }: Errand<'_>,
+        accesses: Accesses,
+        copy: impl FnOnce(&Accesses) -> Result<()> + Send + 'static,
+    ) -> Arc<Node> {
+        let trip = Arc::new(Trip(watch::Sender::new(deadline)));
+        let deadline = trip.0.subscribe();
+        let task = Task::new(kind, sequence, Some(trip), accesses, after.cloned(), |node| {
+            after.into_iter().for_each(|order| order.precede(node));
+        });
+        let (node, ferry) = (task.node().clone(), self.clone());
+        drop(runtime::detach(async move {
+            ferry.run(task, deadline, Box::new(copy)).await;
+            Ok(())
+        }));
+        node
+    }
+
+    async fn run(&self, task: Task, mut deadline: watch::Receiver<Duration>, copy: Body) {
+        // The task's node holds the sender.
+        drop(deadline.wait_for(|_| task.is_ready()).await);
+        if let Err(cause) = task.check_inputs() {
+            return task.withdraw(cause);
+        }
+        let job = Job { running: Arc::new(()), accesses: task.accesses().clone(), copy };
+        let straggler = Arc::new(Running(Arc::downgrade(&job.running)));
+        let copied = async {
+            let _berth = self.berths.acquire().await;
+            runtime::unblock(|| job.run()).await
+        };
+        let outcome = tokio::select! {
+            biased;
+            result = copied => Ok(result),
+            cause = self.overdue(task.node(), deadline) => Err(cause),
+            cause = self.coast() => Err(cause),
+        };
+        match outcome {
+            Ok(result) => task.finish(result),
+            Err(cause) => task.fail(cause, Damage::ongoing(vec![straggler])),
+        }
+    }
+
+    /// Fails the group when the copy's deadline passes, and returns the cause.
+    async fn overdue(&self, node: &Node, mut deadline: watch::Receiver<Duration>) -> Error {
+        let start = Instant::now();
+        let limit = loop {
+            let limit = *deadline.borrow_and_update();
+            tokio::select! {
+                () = sleep(limit.saturating_sub(start.elapsed())) => break limit,
+                Ok(()) = deadline.changed() => {}
+            }
+        };
+        let (kind, sequence, name) = (node.kind, node.sequence, self.outer.own_name());
+        let message = format!(
+            "{kind} #{sequence} passed its {limit:?} deadline: the device of {name} has not \
+             finished a copy"
+        );
+        let cause = Error::blaming(ErrorKind::DeadlineExceeded, [self.rank], message);
+        self.outer.fail(cause.clone());
+        self.outer.failure().unwrap_or(cause)
+    }
+
+    /// Returns the group's failure, some time after it.
+    async fn coast(&self) -> Error {
+        let mut ended = self.ended.subscribe();
+        let cause = ended.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone());
+        sleep(COASTING_TIME).await;
+        cause.expect("the ferry holds the sender")
+    }
+}
+
+type Body = Box<dyn FnOnce(&Accesses) -> Result<()> + Send>;
+
+struct Job {
+    /// Dropped before `accesses`, whose memory would otherwise be leaked.
+    running: Arc<()>,
+    accesses: Accesses,
+    copy: Body,
+}
+
+impl Job {
+    fn run(self) -> Result<()> {
+        let result = (self.copy)(&self.accesses);
+        drop(self.running);
+        result
+    }
+}
+
+struct Running(Weak<()>);
+
+impl Straggler for Running {
+    fn may_write(&self) -> bool {
+        let is_running = self.0.strong_count() > 0;
+        // Pairs with the release in dropping the job's `Arc`.
+        fence(Acquire);
+        is_running
+    }
+}
+
+/// The executor of one copy. It holds the deadline, and signals any change.
+struct Trip(watch::Sender<Duration>);
+
+impl Executor for Trip {
+    fn ready(&self, _node: &Node, _by_sibling: bool) {
+        self.0.send_modify(|_| ());
+    }
+
+    /// A copy shares the fate of its operation: a message that has arrived must not be lost here.
+    fn cancel(&self, _node: &Arc<Node>) {}
+
+    fn set_deadline(&self, _node: &Arc<Node>, limit: Duration) {
+        self.0.send_replace(limit);
+    }
+}

@@ -1,0 +1,75 @@
+//! Host memory that stands in for a call's ranges on an accelerator.
+
+use std::sync::Arc;
+
+use super::Hierarchy;
+use super::ferry::Errand;
+use crate::backend::vendor::transfer;
+use crate::error::Result;
+use crate::memory::{self, Location};
+use crate::sched::{Access, Accesses, Mode, Node, Storage};
+
+/// Aligns every element type, and keeps ranges out of each other's cache lines.
+const ALIGN: usize = 64;
+
+/// Each of a call's accesses, with the same use of host memory.
+///
+/// The download, the call and the upload are ordinary tasks. So the host memory orders them, and
+/// carries a failure from the source to the call and from there to the destination.
+pub(crate) struct Staging(Vec<(Access, Access)>);
+
+impl Staging {
+    pub(crate) fn new(accesses: &Accesses) -> Result<Self> {
+        let room = |access: &Access| access.len().next_multiple_of(ALIGN);
+        let total = accesses.iter().map(room).fold(0, usize::saturating_add);
+        let (storage, mut end) = (host_memory(total)?, 0);
+        let pair = |access: &Access| {
+            let start = end;
+            end += room(access);
+            (access.clone(), Access::new(&storage, start..start + access.len(), access.mode()))
+        };
+        Ok(Self(accesses.iter().map(pair).collect()))
+    }
+
+    /// What the call uses in place of its own ranges.
+    pub(crate) fn accesses(&self) -> Accesses {
+        self.0.iter().map(|(_, host)| host.clone()).collect()
+    }
+
+    /// Queues the copy of what the call reads, if anything.
+    pub(crate) fn download(&self, via: &Hierarchy, errand: Errand<'_>) -> Option<Arc<Node>> {
+        let read = self.0.iter().filter(|(own, _)| own.mode() != Mode::Write);
+        copy(via, errand, read.map(|(own, host)| (own, host)))
+    }
+
+    /// Queues the copy of what the call writes, if anything.
+    pub(crate) fn upload(&self, via: &Hierarchy, errand: Errand<'_>) -> Option<Arc<Node>> {
+        let written = self.0.iter().filter(|(own, _)| own.mode() != Mode::Read);
+        copy(via, errand, written.map(|(own, host)| (host, own)))
+    }
+}
+
+pub(super) fn host_memory(bytes: usize) -> Result<Arc<Storage>> {
+    let (region, owner) = memory::zeros::<u64>(bytes.div_ceil(size_of::<u64>()))?;
+    Ok(Storage::new(region, Location::Host, Some(owner)))
+}
+
+/// Queues one task that copies the first range of each pair to the second.
+fn copy<'a>(
+    via: &Hierarchy,
+    errand: Errand<'_>,
+    pairs: impl Iterator<Item = (&'a Access, &'a Access)>,
+) -> Option<Arc<Node>> {
+    let pairs = pairs.filter(|(src, _)| src.len() > 0);
+    let accesses: Accesses =
+        pairs.flat_map(|(src, dst)| [src.used_as(Mode::Read), dst.used_as(Mode::Write)]).collect();
+    let device = via.ferry.device;
+    let place =
+        move |it: &Access| (it.region(), device.filter(|_| it.location() != Location::Host));
+    (!accesses.is_empty()).then(|| {
+        via.ferry.carry(errand, accesses, move |accesses| {
+            // SAFETY: the task has both ranges, which are in different memories.
+            accesses.chunks(2).try_for_each(|it| unsafe { transfer(place(&it[1]), place(&it[0])) })
+        })
+    })
+}
