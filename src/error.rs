@@ -143,7 +143,7 @@ impl Error {
     }
 
     /// A vendor's `function` returned `code`, which it explains as `text`.
-    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "xpu", feature = "npu")), allow(dead_code))]
     pub(crate) fn vendor(function: &str, code: i32, text: impl fmt::Display) -> Self {
         Self::new(ErrorKind::DeviceFailed, format!("{function} failed with code {code}: {text}"))
             .with_code(Some(code))

@@ -4,4 +4,8 @@
 pub(crate) mod cuda;
 pub(crate) mod hetero;
 pub(crate) mod host;
+#[cfg(feature = "npu")]
+pub(crate) mod npu;
 pub(crate) mod vendor;
+#[cfg(feature = "xpu")]
+pub(crate) mod xpu;

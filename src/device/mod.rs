@@ -21,7 +21,7 @@ pub use self::slice::{AnySliceMut, Slice, SliceMut};
 pub use self::stream::Stream;
 use crate::backend::vendor::{Accelerator, OwnedStream};
 use crate::element::Element;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::memory::Location;
 use crate::sched::Access;
 
@@ -51,7 +51,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unavailable`], saying what was tried, without that GPU, a driver for CUDA 12,
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), saying what was tried, without that GPU, a driver for CUDA 12,
     /// NCCL 2.17 or the `cuda` feature.
     pub fn cuda(index: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
@@ -60,21 +60,35 @@ impl Device {
         Err(not_built(Location::Cuda(index)))
     }
 
-    /// The Kunlunxin XPU with this index.
+    /// The Kunlunxin XPU with this index. The first call loads XRE and BKCL, which blocks.
+    ///
+    /// This back end has run only on a simulator. `docs/xpu.md` lists its settings, and what is
+    /// unconfirmed.
     ///
     /// # Errors
     ///
-    /// Always [`ErrorKind::Unavailable`]: this version has no XPU back end.
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), saying what was tried, without that XPU, the two libraries,
+    /// BKCL's header `bkcl.h` or the `xpu` feature.
     pub fn xpu(index: usize) -> Result<Self> {
+        #[cfg(feature = "xpu")]
+        return crate::backend::xpu::open(index).map(|device| Self(Some(device)));
+        #[cfg(not(feature = "xpu"))]
         Err(not_built(Location::Xpu(index)))
     }
 
-    /// The Ascend NPU with this index.
+    /// The Ascend NPU with this index. The first call loads AscendCL and HCCL, which blocks.
+    ///
+    /// This back end has run only on a simulator. `docs/npu.md` lists its settings, and what is
+    /// unconfirmed.
     ///
     /// # Errors
     ///
-    /// Always [`ErrorKind::Unavailable`]: this version has no NPU back end.
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), saying what was tried, without that NPU, CANN 8.0.RC1 or the
+    /// `npu` feature.
     pub fn npu(index: usize) -> Result<Self> {
+        #[cfg(feature = "npu")]
+        return crate::backend::npu::open(index).map(|device| Self(Some(device)));
+        #[cfg(not(feature = "npu"))]
         Err(not_built(Location::Npu(index)))
     }
 
@@ -90,7 +104,7 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unavailable`] if the device does not have that much memory.
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if the device does not have that much memory.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
         Buffer::zeros(self, len)
     }
@@ -136,9 +150,10 @@ impl Device {
     }
 }
 
+#[cfg(not(all(feature = "cuda", feature = "xpu", feature = "npu")))]
 fn not_built(location: Location) -> Error {
     let message = format!("{location} is unavailable: this build of async-ccl lacks its back end");
-    Error::new(ErrorKind::Unavailable, message)
+    Error::new(crate::ErrorKind::Unavailable, message)
 }
 
 impl PartialEq for Device {
@@ -188,6 +203,7 @@ impl FromStr for Device {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
 
     #[test]
     fn names_parse_as_people_type_them() {

@@ -263,7 +263,7 @@ impl Machine<'_> {
             println!("rank {}: {difference}", self.groups[0].rank());
         }
         let mut verdict = self.memory.buffer(&[u32::from(wrong.is_some())]);
-        self.groups[0].all_reduce(&mut verdict, ReduceOp::Max).await.unwrap();
+        self.groups[0].all_reduce(&mut verdict, ReduceOp::Sum).await.unwrap();
         wrong.is_some() || verdict.to_vec().await.unwrap() != [0]
     }
 }

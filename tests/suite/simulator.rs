@@ -34,6 +34,13 @@ impl Machine {
         variables: &[],
     };
 
+    /// XRE 5. Unless the variables say otherwise, each test has its own numbering for BKCL.
+    pub const XPU: Self = Self { libraries: &["libxpurt.so", "libbkcl.so"], ..Self::CUDA };
+    pub const NPU: Self = Self { libraries: &["libacl_rt.so", "libhccl.so"], ..Self::CUDA };
+
+    /// The flags for XRE 4 and CANN 8.0.RC1. They go together so that one build serves both.
+    pub const OLD: &[&str] = &["xre4", "old_cann"];
+
     /// Runs `test` in a process that has this machine's libraries. Call it once, first in a test.
     pub fn run(&self, test: impl FnOnce()) {
         if env::var_os(INSIDE).is_some() {
@@ -59,6 +66,14 @@ impl Machine {
         let inherited = env::vars_os().map(|(name, _)| name);
         for name in inherited.filter(|name| name.as_encoded_bytes().starts_with(b"ASYNC_CCL_")) {
             command.env_remove(name);
+        }
+        if self.libraries.contains(&"libbkcl.so") {
+            let given = self.variables.iter().find(|(name, _)| *name == "SIM_BKCL_SEED");
+            let mut hasher = DefaultHasher::new();
+            thread::current().name().hash(&mut hasher);
+            let seed = given.map_or(hasher.finish() % 1000, |(_, seed)| seed.parse().unwrap());
+            command.env("SIM_BKCL_SEED", seed.to_string());
+            command.env("ASYNC_CCL_BKCL_HEADER", write_bkcl_header(&file, seed));
         }
         command.env("LD_LIBRARY_PATH", folder).env(INSIDE, file).env("SIM_DEVICES", "9");
         command.envs(self.variables.iter().copied())
@@ -88,6 +103,26 @@ fn build(variants: &[&str]) -> PathBuf {
         fs::rename(partial, &file).unwrap();
     }
     file
+}
+
+/// Writes the `bkcl.h` of `seed` beside the `simulator`, and returns its path.
+fn write_bkcl_header(simulator: &Path, seed: u64) -> PathBuf {
+    let mut text = [0; 4096];
+    // SAFETY: it is the project's own library, and this is the function's type.
+    let len = unsafe {
+        let library = libloading::Library::new(simulator.as_os_str()).unwrap();
+        let write =
+            library.get::<unsafe extern "C" fn(u64, *mut u8, usize) -> usize>("sim_bkcl_header");
+        write.unwrap()(seed, text.as_mut_ptr(), text.len())
+    };
+    let path = simulator.with_extension(format!("{seed}.h"));
+    // Another test may be reading it.
+    let lock = File::create(simulator.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    if fs::read(&path).ok().as_deref() != Some(&text[..len]) {
+        fs::write(&path, &text[..len]).unwrap();
+    }
+    path
 }
 
 fn hash_files(path: &Path, hasher: &mut DefaultHasher) {

@@ -1,6 +1,7 @@
 //! One GPU's primary context.
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::path::Path;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,6 +51,13 @@ impl Driver {
                  Tried: {why}"
             ))
         })?;
+        let file = library.file_of("cuInit");
+        if is_kunlunxins(&file) {
+            return Err(unavailable(format!(
+                "{} is Kunlunxin's look-alike, not NVIDIA's driver; use xpu:{index}",
+                file.display()
+            )));
+        }
         let api = Api::load(&library)?;
         let mut version = 0;
         // SAFETY: it writes one integer.
@@ -76,6 +84,17 @@ impl Driver {
         let (name, context) = context.map_err(failed("cuDevicePrimaryCtxRetain"))?;
         Ok(Self { context, api, description: format!("{name}, CUDA {version_text}") })
     }
+}
+
+/// A P800's SDK installs the driver's name as a link to `libxpucuda.so`, which packaging may turn
+/// into a copy.
+fn is_kunlunxins(file: &Path) -> bool {
+    const NAME: &str = "libxpucuda.so";
+
+    let target = file.canonicalize().unwrap_or_default();
+    let len = |file: &Path| file.metadata().map(|metadata| metadata.len()).ok();
+    target.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(NAME.as_bytes()))
+        || len(&file.with_file_name(NAME)).is_some_and(|twin| Some(twin) == len(file))
 }
 
 fn check(function: &str, status: CUresult) -> Result<()> {

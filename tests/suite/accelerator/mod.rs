@@ -3,13 +3,15 @@
 pub mod failures;
 pub mod streams;
 
-use async_ccl::{Buffer, Device, Group, ReduceOp, Work};
+use async_ccl::{Buffer, Device, Element, Group, ReduceOp, Work};
 use futures::executor::block_on;
 
-use crate::Target;
 use crate::common::memory::Origin;
 use crate::common::ranks::{Layout, Mode, Wire, builder};
+use crate::common::sample::OPS;
+use crate::common::watch_blocking;
 use crate::simulator::Machine;
+use crate::{Target, for_each_type};
 
 /// A back end, and the simulated machine that it runs on.
 #[derive(Clone, Copy)]
@@ -46,6 +48,35 @@ impl Vendor {
         }
     }
 
+    /// Runs a share of the shared suite on three ranks, for a variant of a back end that passes all.
+    pub fn run_quick_share(&self) {
+        let layouts = self.layouts(&[(3, Wire::Shm, Mode::OneThread)]);
+        let target = Target {
+            all_layouts: layouts.clone(),
+            few_layouts: layouts,
+            machine: None,
+            ..self.target()
+        };
+        self.machine.run(|| {
+            for case in [
+                "all_reduce_matches_the_reference",
+                "reduce_scatter_matches_the_reference",
+                "all_gather_matches_the_reference",
+                "all_to_all_takes_one_buffer_per_peer",
+                "all_pairs_exchange_messages_in_one_batch",
+                "collectives_run_on_a_chosen_stream",
+                "reductions_outside_the_capabilities_are_unsupported",
+            ] {
+                target.run_case(case);
+            }
+        });
+    }
+
+    /// Runs a synchronous `test` on this machine, and fails if it hangs.
+    pub fn simulate(&self, test: impl FnOnce() + Send + 'static) {
+        self.machine.run(|| watch_blocking(test));
+    }
+
     /// A group in this process, with rank `i` on device `i`.
     pub fn local<const N: usize>(&self) -> [Group; N] {
         let devices: [_; N] = std::array::from_fn(self.device);
@@ -66,6 +97,17 @@ pub fn assert_sum(groups: &mut [Group]) {
         work.synchronize().unwrap();
         assert_eq!(sum.blocking_to_vec().unwrap(), expected);
     }
+}
+
+/// The reductions that `device` offers, as in `i32:Sum,Max f32:Sum`.
+pub fn reductions(device: &Device) -> String {
+    let (capabilities, mut types) = (device.capabilities(), Vec::new());
+    for_each_type!(T => {
+        let ops = OPS.into_iter().filter(|&op| capabilities.supports_reduction(T::TYPE, op));
+        let ops = Vec::from_iter(ops.map(|op| format!("{op:?}")));
+        types.extend((!ops.is_empty()).then(|| format!("{}:{}", T::TYPE, ops.join(","))));
+    });
+    types.join(" ")
 }
 
 /// Defines a `#[test]` for each case here and in the shared suite, on a [`Vendor`].

@@ -1,0 +1,296 @@
+//! One NPU's default context. Every enum crosses as a plain integer.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::ptr::{null, null_mut};
+
+use super::chip::Chip;
+use crate::backend::vendor::{
+    Direction, EventHandle, Handle, Runtime, Search, StreamHandle, call, symbols,
+};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Region;
+
+pub(super) const REPEAT_INITIALIZE: c_int = 100_002;
+pub(super) const HUGE_FIRST: c_int = 0;
+pub(super) const STOP_ON_FAILURE: u64 = 1;
+/// Without it, no stream can wait for an event.
+pub(super) const EVENT_SYNC: u32 = 1;
+/// Of an event. AscendCL's other statuses have it the other way round.
+pub(super) const COMPLETE: c_int = 1;
+const OUT_OF_MEMORY: [c_int; 3] = [200_000, 207_001, 207_018];
+
+/// Codes and their names, less `ACL_ERROR_`. The library has no function for this.
+pub(super) const ERRORS: &[(c_int, &str)] = &[
+    (100_000, "INVALID_PARAM"),
+    (100_001, "UNINITIALIZE"),
+    (107_000, "RT_PARAM_INVALID"),
+    (107_001, "RT_INVALID_DEVICEID"),
+    (107_002, "RT_CONTEXT_NULL"),
+    (107_003, "RT_STREAM_CONTEXT"),
+    (107_017, "RT_INVALID_HANDLE"),
+    (107_019, "RT_WAIT_TIMEOUT"),
+    (107_020, "RT_TASK_TIMEOUT"),
+    (107_022, "RT_DEVICE_TASK_ABORT"),
+    (107_023, "RT_STREAM_ABORT"),
+    (200_000, "BAD_ALLOC"),
+    (200_001, "API_NOT_SUPPORT"),
+    (200_002, "INVALID_DEVICE"),
+    (207_000, "RT_FEATURE_NOT_SUPPORT"),
+    (207_001, "RT_MEMORY_ALLOCATION"),
+    (207_004, "RT_NO_DEVICE"),
+    (207_007, "RT_NO_EVENT_RESOURCE"),
+    (207_008, "RT_NO_STREAM_RESOURCE"),
+    (207_018, "RT_DEVICE_OOM"),
+    (500_000, "INTERNAL_ERROR"),
+    (500_001, "FAILURE"),
+    (500_003, "RT_FAILURE"),
+    (500_004, "DRV_FAILURE"),
+    (507_000, "RT_INTERNAL_ERROR"),
+    (507_010, "RT_LOST_HEARTBEAT"),
+    (507_056, "RT_LINK_ERROR"),
+    (507_057, "RT_SUSPECT_REMOTE_ERROR"),
+];
+
+type Context = Handle;
+type Stream = Handle;
+type Event = Handle;
+type Data = *mut u8;
+
+symbols! {
+    pub(super) struct Api {
+        fn aclInit(*const c_char) -> c_int;
+        fn aclGetRecentErrMsg() -> *const c_char;
+        fn aclrtGetVersion(*mut i32, *mut i32, *mut i32) -> c_int;
+        fn aclrtGetSocName() -> *const c_char;
+        fn aclrtGetDeviceCount(*mut u32) -> c_int;
+        fn aclrtSetDevice(i32) -> c_int;
+        fn aclrtGetCurrentContext(*mut Context) -> c_int;
+        fn aclrtSetCurrentContext(Context) -> c_int;
+        fn aclrtMalloc(*mut Data, usize, c_int) -> c_int;
+        fn aclrtFree(Data) -> c_int;
+        fn aclrtMallocHost(*mut Data, usize) -> c_int;
+        fn aclrtMemcpyAsync(Data, usize, Data, usize, c_int, Stream) -> c_int;
+        fn aclrtMemsetAsync(Data, usize, i32, usize, Stream) -> c_int;
+        fn aclrtCreateStream(*mut Stream) -> c_int;
+        fn aclrtSetStreamFailureMode(Stream, u64) -> c_int;
+        fn aclrtDestroyStream(Stream) -> c_int;
+        fn aclrtCreateEventExWithFlag(*mut Event, u32) -> c_int;
+        fn aclrtDestroyEvent(Event) -> c_int;
+        fn aclrtRecordEvent(Event, Stream) -> c_int;
+        fn aclrtStreamWaitEvent(Stream, Event) -> c_int;
+        fn aclrtQueryEventStatus(Event, *mut c_int) -> c_int;
+    }
+}
+
+/// # Safety
+///
+/// `text` is null, or a C string.
+unsafe fn copy_text(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    let text = if text.is_null() { c"" } else { unsafe { CStr::from_ptr(text) } };
+    Vec::from_iter(text.to_string_lossy().split_whitespace()).join(" ")
+}
+
+impl Api {
+    /// The error of `function`, which has just failed on this thread. HCCL leaves its text here too.
+    pub(super) fn failure(&self, function: &str, code: c_int, name: &str) -> Error {
+        // SAFETY: the text lasts until this thread's next call.
+        match unsafe { copy_text((self.aclGetRecentErrMsg)()) } {
+            detail if detail.is_empty() => Error::vendor(function, code, name),
+            detail => Error::vendor(function, code, format_args!("{name}; {detail}")),
+        }
+    }
+
+    fn check(&self, function: &str, code: c_int) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        let error = match ERRORS.iter().find(|known| known.0 == code) {
+            Some((_, name)) => self.failure(function, code, &format!("ACL_ERROR_{name}")),
+            None => self.failure(function, code, "an error of AscendCL"),
+        };
+        match OUT_OF_MEMORY.contains(&code) {
+            true => Err(error.reworded(ErrorKind::Unavailable, &error)),
+            false => Err(error),
+        }
+    }
+
+    /// This thread's context. Having none is an error to the library, whose text is dropped.
+    fn current(&self) -> Option<Context> {
+        let mut context = Handle::NULL;
+        // SAFETY: it writes one handle.
+        unsafe { call!(self.aclrtGetCurrentContext(&mut context)) }.ok()?;
+        (context != Handle::NULL).then_some(context)
+    }
+}
+
+pub(super) struct Acl {
+    pub(super) api: Api,
+    context: Context,
+    /// Such as `Ascend910B3`.
+    name: String,
+    pub(super) version: String,
+}
+
+impl Acl {
+    /// The library is never finalised nor the device reset: other code may be using them.
+    pub(super) fn load(index: usize) -> Result<Self> {
+        let search = Search {
+            what: "AscendCL",
+            variable: "ASYNC_CCL_ACL_PATH",
+            names: &["libacl_rt.so", "libascendcl.so"],
+            folders: super::folders(),
+        };
+        let api = Api::load(&search.load()?)?;
+        let unavailable = |message| Err(Error::new(ErrorKind::Unavailable, message));
+        let (mut count, mut context, [mut major, mut minor, mut patch]) = (0, Handle::NULL, [0; 3]);
+        // SAFETY: each pointer is to one value, and the thread gets back the context that it had.
+        let name = unsafe {
+            match (api.aclInit)(null()) {
+                REPEAT_INITIALIZE => {}
+                code => api.check("aclInit", code)?,
+            }
+            call!(api.aclrtGetVersion(&mut major, &mut minor, &mut patch))?;
+            call!(api.aclrtGetDeviceCount(&mut count))?;
+            if index >= count as usize {
+                return unavailable(format!("the driver shows {count} NPUs"));
+            }
+            let previous = api.current();
+            call!(api.aclrtSetDevice(index as i32))?;
+            call!(api.aclrtGetCurrentContext(&mut context))?;
+            let name = copy_text((api.aclrtGetSocName)());
+            previous.map_or(Ok(()), |previous| call!(api.aclrtSetCurrentContext(previous)))?;
+            name
+        };
+        if Chip::named(&name) == Chip::Inference {
+            return unavailable(format!("HCCL has no broadcast, send or receive on an {name}"));
+        }
+        Ok(Self { api, context, name, version: format!("{major}.{minor}.{patch}") })
+    }
+
+    pub(super) fn chip(&self) -> Chip {
+        Chip::named(&self.name)
+    }
+}
+
+pub(super) fn copy_kind(direction: Direction) -> c_int {
+    match direction {
+        Direction::ToDevice => 1,
+        Direction::ToHost => 2,
+        Direction::Within => 3,
+    }
+}
+
+impl Runtime for Acl {
+    fn description(&self) -> String {
+        format!("{}, AscendCL {}", self.name, self.version)
+    }
+
+    /// Setting the device again would add a reference each time. A thread cannot be left without a
+    /// context, so one that had none keeps ours.
+    fn select(&self) -> Result<Option<Handle>> {
+        let (api, previous) = (&self.api, self.api.current());
+        if previous == Some(self.context) {
+            return Ok(None);
+        }
+        // SAFETY: the context is retained for good.
+        unsafe { call!(api.aclrtSetCurrentContext(self.context)) }.map(|()| previous)
+    }
+
+    fn restore(&self, previous: Handle) {
+        let api = &self.api;
+        // SAFETY: it was current a moment ago. If it has gone since, ours stays.
+        let _ = unsafe { call!(api.aclrtSetCurrentContext(previous)) };
+    }
+
+    unsafe fn allocate(&self, bytes: usize, _: StreamHandle) -> Result<*mut u8> {
+        let (api, mut memory) = (&self.api, null_mut());
+        // SAFETY: it writes one pointer.
+        unsafe { call!(api.aclrtMalloc(&mut memory, bytes, HUGE_FIRST)) }.map(|()| memory)
+    }
+
+    unsafe fn free(&self, memory: *mut u8, _: StreamHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.aclrtFree(memory)) }
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        let (api, mut memory) = (&self.api, null_mut());
+        // SAFETY: it writes one pointer.
+        unsafe { call!(api.aclrtMallocHost(&mut memory, bytes)) }.map(|()| memory)
+    }
+
+    /// By default a stream goes on after a task has failed or timed out, and its events complete
+    /// over garbage. Only in a stream that stops does an event prove anything.
+    fn create_stream(&self) -> Result<StreamHandle> {
+        let (api, mut new) = (&self.api, Handle::NULL);
+        // SAFETY: the first writes one handle, which nothing else has.
+        unsafe {
+            call!(api.aclrtCreateStream(&mut new))?;
+            call!(api.aclrtSetStreamFailureMode(new, STOP_ON_FAILURE))
+                .inspect_err(|_| drop(call!(api.aclrtDestroyStream(new))))?;
+        }
+        Ok(StreamHandle(new))
+    }
+
+    unsafe fn destroy_stream(&self, stream: StreamHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.aclrtDestroyStream(stream.0)) }
+    }
+
+    fn create_event(&self, _is_timed: bool) -> Result<EventHandle> {
+        let (api, mut new) = (&self.api, Handle::NULL);
+        // SAFETY: it writes one handle.
+        unsafe { call!(api.aclrtCreateEventExWithFlag(&mut new, EVENT_SYNC)) }?;
+        Ok(EventHandle(new))
+    }
+
+    unsafe fn destroy_event(&self, event: EventHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.aclrtDestroyEvent(event.0)) }
+    }
+
+    unsafe fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract. This kind of event needs no reset.
+        unsafe { call!(api.aclrtRecordEvent(event.0, stream.0)) }
+    }
+
+    unsafe fn wait(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.aclrtStreamWaitEvent(stream.0, event.0)) }
+    }
+
+    unsafe fn query(&self, event: EventHandle) -> Result<bool> {
+        let (api, mut status) = (&self.api, 0);
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.aclrtQueryEventStatus(event.0, &mut status)) }?;
+        Ok(status == COMPLETE)
+    }
+
+    unsafe fn copy(
+        &self,
+        dst: Region,
+        src: Region,
+        direction: Direction,
+        on: StreamHandle,
+    ) -> Result<()> {
+        let (api, len, kind) = (&self.api, dst.len(), copy_kind(direction));
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.aclrtMemcpyAsync(dst.as_ptr(), len, src.as_ptr(), len, kind, on.0)) }
+    }
+
+    fn max_pattern(&self) -> usize {
+        1
+    }
+
+    unsafe fn fill(&self, dst: Region, pattern: &[u8], on: StreamHandle) -> Result<()> {
+        let (api, len) = (&self.api, dst.len());
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.aclrtMemsetAsync(dst.as_ptr(), len, pattern[0].into(), len, on.0)) }
+    }
+}

@@ -1,0 +1,302 @@
+//! HCCL's communicators. Every enum crosses as a plain integer, so that new values do no harm.
+
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::acl::{self, Acl};
+use super::chip::Chip;
+use crate::backend::vendor::{
+    Communicator, Features, Handle, Library, Message, Operation, Reduction, Search, StreamHandle,
+    call, signed_twin, symbols,
+};
+use crate::element::{ElementType, ReduceOp};
+use crate::error::{Error, Result};
+use crate::memory::Owner;
+
+pub(super) const AGAIN: c_int = 20;
+/// How long a communicator that says it is in use is asked again to end.
+const RELEASE_TIME: Duration = Duration::from_secs(10);
+
+/// The names of the codes from 1 up, less `HCCL_E_`. Only recent versions have a function for this.
+pub(super) const ERRORS: [&str; 24] = [
+    "PARA",
+    "PTR",
+    "MEMORY",
+    "INTERNAL",
+    "NOT_SUPPORT",
+    "NOT_FOUND",
+    "UNAVAIL",
+    "SYSCALL",
+    "TIMEOUT",
+    "OPEN_FILE_FAILURE",
+    "TCP_CONNECT",
+    "ROCE_CONNECT",
+    "TCP_TRANSFER",
+    "ROCE_TRANSFER",
+    "RUNTIME",
+    "DRV",
+    "PROFILING",
+    "CCE",
+    "NETWORK",
+    "AGAIN",
+    "REMOTE",
+    "SUSPENDING",
+    "OPRETRY_FAIL",
+    "OOM",
+];
+
+type Comm = Handle;
+type Stream = Handle;
+type Data = *mut u8;
+pub(super) type RootInfo = [u8; 4108];
+
+/// `HcclSendRecvItem`.
+#[repr(C)]
+pub(super) struct Item {
+    pub(super) direction: c_int,
+    pub(super) data: Handle,
+    pub(super) count: u64,
+    pub(super) data_type: c_int,
+    pub(super) peer: u32,
+}
+
+impl Item {
+    pub(super) const SEND: c_int = 0;
+    pub(super) const RECV: c_int = 1;
+
+    fn new(&Message { is_send, peer, data }: &Message) -> Self {
+        Self {
+            direction: if is_send { Self::SEND } else { Self::RECV },
+            data: Handle(data.as_ptr().cast()),
+            count: data.len() as u64,
+            data_type: data_type(ElementType::U8),
+            peer: peer as u32,
+        }
+    }
+}
+
+symbols! {
+    pub(super) struct Api {
+        fn HcclGetRootInfo(*mut RootInfo) -> c_int;
+        fn HcclCommInitRootInfo(u32, *const RootInfo, u32, *mut Comm) -> c_int;
+        fn HcclCommDestroy(Comm) -> c_int;
+        fn HcclGetCommAsyncError(Comm, *mut c_int) -> c_int;
+        fn HcclGetRankSize(Comm, *mut u32) -> c_int;
+        fn HcclGetRankId(Comm, *mut u32) -> c_int;
+        fn HcclAllReduce(Data, Data, u64, c_int, c_int, Comm, Stream) -> c_int;
+        fn HcclReduce(Data, Data, u64, c_int, c_int, u32, Comm, Stream) -> c_int;
+        fn HcclReduceScatter(Data, Data, u64, c_int, c_int, Comm, Stream) -> c_int;
+        fn HcclBroadcast(Data, u64, c_int, u32, Comm, Stream) -> c_int;
+        fn HcclAllGather(Data, Data, u64, c_int, Comm, Stream) -> c_int;
+        fn HcclBatchSendRecv(*mut Item, u32, Comm, Stream) -> c_int;
+    }
+}
+
+/// HCCL's functions, and the runtime's, which holds the text of their errors.
+#[derive(Clone, Copy)]
+struct Calls {
+    hccl: Api,
+    acl: acl::Api,
+}
+
+impl std::ops::Deref for Calls {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.hccl
+    }
+}
+
+impl Calls {
+    fn check(&self, function: &str, code: c_int) -> Result<()> {
+        match ERRORS.get((code as usize).wrapping_sub(1)) {
+            None if code == 0 => Ok(()),
+            None => Err(self.acl.failure(function, code, "an error of HCCL")),
+            Some(name) => Err(self.acl.failure(function, code, &format!("HCCL_E_{name}"))),
+        }
+    }
+}
+
+pub(super) fn data_type(element: ElementType) -> c_int {
+    match element {
+        ElementType::I8 => 0,
+        ElementType::I32 => 2,
+        ElementType::F16 => 3,
+        ElementType::F32 => 4,
+        ElementType::I64 => 5,
+        ElementType::U64 => 6,
+        ElementType::U8 => 7,
+        ElementType::U32 => 9,
+        ElementType::F64 => 10,
+        ElementType::Bf16 => 11,
+    }
+}
+
+pub(super) fn operator(op: ReduceOp) -> c_int {
+    match op {
+        ReduceOp::Sum => 0,
+        ReduceOp::Prod => 1,
+        ReduceOp::Max => 2,
+        ReduceOp::Min => 3,
+        ReduceOp::Avg => unreachable!("no chip offers it"),
+    }
+}
+
+pub(super) struct Hccl {
+    api: Calls,
+    chip: Chip,
+    features: Features,
+    /// Held while a communicator is made, which HCCL allows only one at a time on a device.
+    connecting: Mutex<()>,
+}
+
+impl Hccl {
+    pub(super) fn load(runtime: &Acl) -> Result<Self> {
+        let search = Search {
+            what: "HCCL",
+            variable: "ASYNC_CCL_HCCL_PATH",
+            names: &["libhccl.so"],
+            folders: super::folders(),
+        };
+        // A look-up also searches `libhcomm.so`, where there is one, as a dependency.
+        let api = Calls { hccl: Api::load(&search.load()?)?, acl: runtime.api };
+        let chip = runtime.chip();
+        let features = Features {
+            name: "hccl",
+            version: runtime.version.clone(),
+            max_count: isize::MAX as usize,
+            reductions: Features::pairs(|element, op| chip.reduces(signed_twin(element, op), op)),
+            can_abort: false,
+            shares_buffers: false,
+            repeats_peers: false,
+        };
+        Ok(Self { api, chip, features, connecting: Mutex::new(()) })
+    }
+
+    fn open(&self, comm: Comm) -> Box<dyn Communicator> {
+        let has_async_errors = self.chip != Chip::Ascend950;
+        Box::new(Open { api: self.api, comm, has_async_errors, batch: None })
+    }
+}
+
+impl Library for Hccl {
+    fn features(&self) -> &Features {
+        &self.features
+    }
+
+    fn unique_id(&self) -> Result<Vec<u8>> {
+        let (api, mut id) = (&self.api, [0; size_of::<RootInfo>()]);
+        // SAFETY: it writes one id.
+        unsafe { call!(api.HcclGetRootInfo(&mut id)) }.map(|()| id.into())
+    }
+
+    fn connect(&self, id: &[u8], rank: usize, size: usize) -> Result<Box<dyn Communicator>> {
+        let id: &RootInfo = id.try_into().map_err(|_| Error::invalid("rank 0 sent no HCCL id"))?;
+        let (api, mut comm, _turn) = (&self.api, Handle::NULL, self.connecting.lock());
+        // SAFETY: it reads one id and writes one handle.
+        unsafe { call!(api.HcclCommInitRootInfo(size as u32, id, rank as u32, &mut comm)) }?;
+        Ok(self.open(comm))
+    }
+
+    unsafe fn adopt(
+        &self,
+        comm: Handle,
+        rank: usize,
+        size: usize,
+    ) -> Result<Box<dyn Communicator>> {
+        let (api, mut its_rank, mut its_size) = (&self.api, 0, 0);
+        // SAFETY: the caller's promise, and each writes one integer.
+        unsafe {
+            call!(api.HcclGetRankId(comm, &mut its_rank))?;
+            call!(api.HcclGetRankSize(comm, &mut its_size))?;
+        }
+        if (its_rank as usize, its_size as usize) != (rank, size) {
+            return Err(Error::invalid(format!(
+                "the communicator is rank {its_rank} of {its_size}, but this is {rank} of {size}"
+            )));
+        }
+        Ok(self.open(comm))
+    }
+}
+
+struct Open {
+    api: Calls,
+    comm: Comm,
+    has_async_errors: bool,
+    /// The items of the last batch. HCCL does not say for how long it reads them.
+    batch: Option<Vec<Item>>,
+}
+
+impl Communicator for Open {
+    unsafe fn issue(&mut self, operation: &Operation, stream: StreamHandle) -> Result<()> {
+        let (api, comm, on, byte) = (&self.api, self.comm, stream.0, data_type(ElementType::U8));
+        let terms = |of: &Reduction| {
+            let kind = data_type(signed_twin(of.element, of.op));
+            (of.src.as_ptr(), of.dst.as_ptr(), of.count() as u64, kind, operator(of.op))
+        };
+        // SAFETY: the trait's contract, and each count is that of its regions.
+        unsafe {
+            match *operation {
+                Operation::AllReduce(ref reduction) => {
+                    let (src, dst, count, kind, op) = terms(reduction);
+                    call!(api.HcclAllReduce(src, dst, count, kind, op, comm, on))
+                }
+                Operation::Reduce(ref reduction, root) => {
+                    let (src, dst, count, kind, op) = terms(reduction);
+                    call!(api.HcclReduce(src, dst, count, kind, op, root as u32, comm, on))
+                }
+                Operation::ReduceScatter(ref reduction) => {
+                    let (src, dst, count, kind, op) = terms(reduction);
+                    call!(api.HcclReduceScatter(src, dst, count, kind, op, comm, on))
+                }
+                Operation::Broadcast(data, root) => {
+                    let (data, len) = (data.as_ptr(), data.len() as u64);
+                    call!(api.HcclBroadcast(data, len, byte, root as u32, comm, on))
+                }
+                Operation::AllGather { src, dst } => {
+                    let len = src.len() as u64;
+                    call!(api.HcclAllGather(src.as_ptr(), dst.as_ptr(), len, byte, comm, on))
+                }
+                // A lone message goes in a batch too, since its match may be in one.
+                Operation::Exchange(ref messages) => {
+                    let items = self.batch.insert(messages.iter().map(Item::new).collect());
+                    call!(api.HcclBatchSendRecv(items.as_mut_ptr(), items.len() as u32, comm, on))
+                }
+            }
+        }
+    }
+
+    fn take_arguments(&mut self) -> Option<Owner> {
+        Some(Box::new(self.batch.take()?))
+    }
+
+    fn is_idle(&mut self) -> Result<bool> {
+        let (api, mut status) = (&self.api, 0);
+        if self.has_async_errors {
+            // SAFETY: the communicator is live, and no other thread is inside it.
+            unsafe { call!(api.HcclGetCommAsyncError(self.comm, &mut status)) }?;
+        }
+        api.check("HCCL", status).map(|()| true)
+    }
+
+    fn raw(&self) -> Handle {
+        self.comm
+    }
+
+    fn release(self: Box<Self>) -> Result<()> {
+        let (api, start) = (&self.api, Instant::now());
+        loop {
+            // SAFETY: this owns the communicator, which outlives a refusal.
+            match unsafe { call!(api.HcclCommDestroy(self.comm)) } {
+                Err(busy)
+                    if busy.vendor_code() == Some(AGAIN) && start.elapsed() < RELEASE_TIME =>
+                {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+                result => return result,
+            }
+        }
+    }
+}

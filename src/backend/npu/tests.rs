@@ -1,0 +1,74 @@
+//! Checks the tables against Huawei's own headers. That needs no NPU and no library.
+
+use std::mem::offset_of;
+use std::path::PathBuf;
+use std::process::Command;
+
+use super::acl::{self, copy_kind};
+use super::hccl::{self, Item, RootInfo, data_type, operator};
+use crate::backend::vendor::{Direction, abi};
+use crate::element::{ElementType, ReduceOp};
+
+#[test]
+#[ignore = "needs a C++ compiler, and the torch-npu wheel unpacked in TORCH_NPU_WHEEL"]
+fn constants_layouts_and_signatures_agree_with_the_real_headers() {
+    use ElementType::*;
+    use ReduceOp::*;
+
+    let constants = [
+        ("ACL_SUCCESS", 0),
+        ("ACL_ERROR_REPEAT_INITIALIZE", acl::REPEAT_INITIALIZE),
+        ("ACL_MEM_MALLOC_HUGE_FIRST", acl::HUGE_FIRST),
+        ("ACL_STOP_ON_FAILURE", acl::STOP_ON_FAILURE as _),
+        ("ACL_EVENT_SYNC", acl::EVENT_SYNC as _),
+        ("ACL_EVENT_RECORDED_STATUS_COMPLETE", acl::COMPLETE),
+        ("ACL_MEMCPY_HOST_TO_DEVICE", copy_kind(Direction::ToDevice)),
+        ("ACL_MEMCPY_DEVICE_TO_HOST", copy_kind(Direction::ToHost)),
+        ("ACL_MEMCPY_DEVICE_TO_DEVICE", copy_kind(Direction::Within)),
+        ("HCCL_SUCCESS", 0),
+        ("HCCL_E_AGAIN", hccl::AGAIN),
+        ("HCCL_SEND", Item::SEND),
+        ("HCCL_RECV", Item::RECV),
+    ];
+    let types = [
+        ("INT8", I8),
+        ("UINT8", U8),
+        ("INT32", I32),
+        ("UINT32", U32),
+        ("INT64", I64),
+        ("UINT64", U64),
+        ("FP16", F16),
+        ("BFP16", Bf16),
+        ("FP32", F32),
+        ("FP64", F64),
+    ];
+    let ops = [("SUM", Sum), ("PROD", Prod), ("MIN", Min), ("MAX", Max)];
+    let fields = [
+        ("sendRecvType", offset_of!(Item, direction)),
+        ("buf", offset_of!(Item, data)),
+        ("count", offset_of!(Item, count)),
+        ("dataType", offset_of!(Item, data_type)),
+        ("remoteRank", offset_of!(Item, peer)),
+    ];
+    let mut claims = vec![
+        format!("sizeof(HcclRootInfo) == {}", size_of::<RootInfo>()),
+        format!("alignof(HcclRootInfo) == {}", align_of::<RootInfo>()),
+        format!("sizeof(HcclSendRecvItem) == {}", size_of::<Item>()),
+        // It is this status, of the four, that `COMPLETE` belongs to.
+        "std::is_invocable_v<decltype(aclrtQueryEventStatus), void*, aclrtEventRecordedStatus*>"
+            .into(),
+    ];
+    claims.extend(constants.map(|(name, value)| format!("{name} == {value}")));
+    claims.extend(acl::ERRORS.iter().map(|(code, name)| format!("ACL_ERROR_{name} == {code}")));
+    claims.extend((1..).zip(hccl::ERRORS).map(|(code, name)| format!("HCCL_E_{name} == {code}")));
+    claims.extend(types.map(|(name, it)| format!("HCCL_DATA_TYPE_{name} == {}", data_type(it))));
+    claims.extend(ops.map(|(name, op)| format!("HCCL_REDUCE_{name} == {}", operator(op))));
+    claims.extend(fields.map(|(name, at)| format!("offsetof(HcclSendRecvItem, {name}) == {at}")));
+
+    let wheel = PathBuf::from(std::env::var_os("TORCH_NPU_WHEEL").expect("set TORCH_NPU_WHEEL"));
+    let mut compiler = Command::new("c++");
+    compiler.arg("-I").arg(wheel.join("torch_npu/include"));
+    let preamble = "#include <acl/acl_rt.h>\n#include <third_party/hccl/inc/hccl/hccl.h>\n";
+    let tables = [acl::Api::SIGNATURES, hccl::Api::SIGNATURES].concat();
+    abi::check(compiler, preamble, &claims, &tables);
+}

@@ -1,0 +1,117 @@
+//! Puts the [quiz](crate::backend::xpu::quiz) to a context. It blocks, and relies on no event.
+
+use super::{Bkcl, Context};
+use crate::backend::vendor::{Communicator, Direction, Runtime, Selected, call};
+use crate::backend::xpu::numbering::VALUES;
+use crate::backend::xpu::quiz::{COUNT, Question, ROOM};
+use crate::element::{ElementType, ReduceOp};
+use crate::error::{Error, Result};
+use crate::memory::Region;
+
+/// For each question, whether it was answered right, or the library's refusal.
+pub(super) struct Trial(Vec<(Question, Result<bool>)>);
+
+impl Trial {
+    /// The reductions that the library accepts from a rank on its own. Nothing else says which of
+    /// those in its header a chip has.
+    pub(super) fn accepted_reductions(bkcl: &Bkcl) -> Result<Vec<(ElementType, ReduceOp)>> {
+        let _selected = Selected::new(&bkcl.runtime)?;
+        let alone = match bkcl.api.unique_id().and_then(|id| bkcl.init(id, 0, 1)) {
+            Ok(alone) => alone,
+            Err(error) => {
+                tracing::warn!(
+                    "cannot ask BKCL which reductions it has, so all are tried: {error}"
+                );
+                return Ok(bkcl.native.clone());
+            }
+        };
+        let Self(results) = Self::run(bkcl, alone.context, 0, 1)?;
+        alone.release()?;
+
+        // Without the sum of floats it is the numbering that is wrong, as `confirm` will say.
+        let is_accepted = |element, op| {
+            (element, op) == (ElementType::F32, ReduceOp::Sum)
+                || results.iter().any(|it| it.0 == Question::AllReduce(element, op) && it.1.is_ok())
+        };
+        // Only its sum confirms a type.
+        let (accepted, refused): (Vec<_>, Vec<_>) =
+            (bkcl.native.iter()).partition(|&&(element, op)| {
+                is_accepted(element, op) && is_accepted(element, ReduceOp::Sum)
+            });
+        if !refused.is_empty() {
+            tracing::info!(?refused, "BKCL lacks some reductions that {} names", bkcl.source);
+        }
+        Ok(accepted)
+    }
+
+    /// Checks all that is on offer, together with the context's other ranks.
+    pub(super) fn confirm(bkcl: &Bkcl, context: Context, rank: usize, size: usize) -> Result<()> {
+        let (Self(results), Bkcl { source, numbering, .. }) =
+            (Self::run(bkcl, context, rank, size)?, bkcl);
+        let advice = format!("{source} gives {numbering}. Use the header of the installed BKCL");
+        let wrong = results.iter().filter(|(_, result)| matches!(result, Ok(false)));
+        let wrong = Vec::from_iter(wrong.map(|(question, _)| question.to_string())).join(", ");
+        if !wrong.is_empty() {
+            return Err(Error::invalid(format!(
+                "BKCL's numbering is wrong: the known answer did not come for {wrong}. {advice}, \
+                 or correct the values in {VALUES}"
+            )));
+        }
+        results.into_iter().try_for_each(|(question, result)| {
+            result.map(drop).map_err(|refusal| {
+                let message = format!(
+                    "BKCL's numbering is wrong, or this chip lacks {question}: {refusal}. \
+                     {advice}, or list only what it has in {VALUES}"
+                );
+                refusal.reworded(refusal.kind(), message)
+            })
+        })
+    }
+
+    /// After an error the stream may not have drained, so it and the memory are leaked.
+    fn run(bkcl: &Bkcl, context: Context, rank: usize, size: usize) -> Result<Self> {
+        let Bkcl { api, runtime, numbering, native, .. } = bkcl;
+        let reductions = native.iter().map(|&(element, op)| Question::AllReduce(element, op));
+        let questions = Vec::from_iter([Question::Broadcast].into_iter().chain(reductions));
+        let mut sheets = Vec::from_iter(questions.iter().map(|it| it.sheet(rank, size)));
+        let host = Region::of_mut(sheets.as_flattened_mut().as_flattened_mut());
+
+        let stream = runtime.create_stream()?;
+        // SAFETY: the stream and the memory are this function's own, and are let go of only once
+        // the stream has drained. Each operand has room for a wider type than any library has.
+        let asked = unsafe {
+            let device = Region::new(runtime.allocate(host.len(), stream)?, host.len());
+            runtime.copy_now(device, host, Direction::ToDevice, stream)?;
+            let ask = |(index, question): (usize, &Question)| {
+                let at = |slot: usize| device.slice(slot * ROOM..(slot + 1) * ROOM).as_ptr();
+                let (src, dst, on) = (at(2 * index), at(2 * index + 1), stream.0);
+                match *question {
+                    Question::Broadcast => {
+                        call!(api.bkcl_broadcast(context, src, dst, COUNT, numbering.byte(), 0, on))
+                    }
+                    Question::AllReduce(element, op) => {
+                        let (kind, op) = numbering.reduction(element, op);
+                        call!(api.bkcl_all_reduce(context, src, dst, COUNT, kind, op, on))
+                    }
+                }
+            };
+            let mut asked = Vec::new();
+            for result in questions.iter().enumerate().map(ask) {
+                // A peer may have accepted it, and would pair it with this rank's next call.
+                let is_last = result.is_err() && size > 1;
+                asked.push(result);
+                if is_last {
+                    break;
+                }
+            }
+            runtime.copy_now(host, device, Direction::ToHost, stream)?;
+            runtime.free(device.as_ptr(), stream)?;
+            runtime.destroy_stream(stream)?;
+            asked
+        };
+        let mark = |((question, asked), [_, answer]): ((Question, Result<()>), [[u8; ROOM]; 2])| {
+            (question, asked.map(|()| question.is_answered_by(&answer, size)))
+        };
+        Ok(Self(questions.into_iter().zip(asked).zip(sheets).map(mark).collect()))
+    }
+}

@@ -1,0 +1,102 @@
+//! Events whose end can be learnt only by waiting, and the threads that do so.
+
+use std::collections::hash_map::Entry;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::backend::vendor::{EventHandle, Handle, StreamHandle};
+use crate::error::{Error, Result};
+
+/// How long a watcher stays with nothing to wait for. Nobody says when other code's streams end.
+const IDLE_TIME: Duration = Duration::from_secs(1);
+
+/// The runtime's event, and what is known of its last record.
+pub(super) struct Event {
+    pub(super) raw: Handle,
+    pub(super) progress: Mutex<Progress>,
+}
+
+#[derive(Clone)]
+pub(super) enum Progress {
+    /// It was recorded on this stream, and the runtime can be asked.
+    Queued(StreamHandle),
+    /// A watcher will say.
+    Watched,
+    Ended(Result<()>),
+}
+
+impl Event {
+    pub(super) fn create(raw: Handle) -> EventHandle {
+        let event = Arc::new(Self { raw, progress: Mutex::new(Progress::Ended(Ok(()))) });
+        EventHandle(Handle(Arc::into_raw(event).cast_mut().cast()))
+    }
+
+    /// # Safety
+    ///
+    /// `handle` is from [`create`](Self::create), and has not been [taken](Self::take).
+    pub(super) unsafe fn of(handle: EventHandle) -> Arc<Self> {
+        // SAFETY: the handle holds a reference, and this adds the one that it returns.
+        unsafe {
+            Arc::increment_strong_count(handle.0.0.cast::<Self>());
+            Self::take(handle)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`of`](Self::of), and `handle` is not used again.
+    pub(super) unsafe fn take(handle: EventHandle) -> Arc<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Arc::from_raw(handle.0.0.cast()) }
+    }
+}
+
+/// A thread for each stream that has events to wait for. A stream's events fire in order, so one
+/// thread sees each on time, and a stream that is stuck holds up no other.
+#[derive(Clone, Default)]
+pub(super) struct Watchers(Arc<Mutex<FxHashMap<StreamHandle, mpsc::Sender<Arc<Event>>>>>);
+
+impl Watchers {
+    /// Ends `event` with the result of `wait`, which blocks. It is the same function each time.
+    pub(super) fn watch(
+        &self,
+        event: Arc<Event>,
+        stream: StreamHandle,
+        wait: impl Fn(Handle) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        *event.progress.lock() = Progress::Watched;
+        let mut streams = self.0.lock();
+        let watcher = match streams.entry(stream) {
+            Entry::Occupied(watcher) => watcher.into_mut(),
+            Entry::Vacant(place) => {
+                let (watchers, (sender, events)) = (self.clone(), mpsc::channel());
+                let run = move || {
+                    while let Some(event) = watchers.next(stream, &events) {
+                        let result = wait(event.raw);
+                        *event.progress.lock() = Progress::Ended(result);
+                    }
+                };
+                let thread = std::thread::Builder::new().name("ccl-watcher".into()).spawn(run);
+                thread.map_err(|cause| Error::os("start a thread to wait for events", cause))?;
+                place.insert(sender)
+            }
+        };
+        watcher.send(event).expect("a watcher is listed only while it runs");
+        Ok(())
+    }
+
+    fn next(
+        &self,
+        stream: StreamHandle,
+        events: &mpsc::Receiver<Arc<Event>>,
+    ) -> Option<Arc<Event>> {
+        events.recv_timeout(IDLE_TIME).ok().or_else(|| {
+            // Events are sent under this lock, so none can slip in after the last look.
+            let mut streams = self.0.lock();
+            events.try_recv().inspect_err(|_| drop(streams.remove(&stream))).ok()
+        })
+    }
+}

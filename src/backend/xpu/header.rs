@@ -1,0 +1,108 @@
+//! Reads integer constants from a C header: its enumerators and its `#define`s.
+//!
+//! It follows no `#include`, and decides no `#if` but `#if 0` and `#if 1`. A value that depends on
+//! what it cannot know is an error, never a guess.
+
+mod expression;
+#[cfg(test)]
+mod tests;
+mod tokens;
+
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub(super) use self::tokens::number;
+use self::tokens::{Statement, Token};
+
+/// The definitions of each name. Branches of an `#if` may each have one.
+#[derive(Default)]
+pub(super) struct Header(FxHashMap<String, Vec<Definition>>);
+
+#[derive(Clone)]
+struct Definition {
+    line: usize,
+    /// An expression, or `None` for an enumerator whose place in its list is uncertain.
+    base: Option<Rc<[Token]>>,
+    /// How many enumerators have come since the one that had that expression.
+    offset: i64,
+    is_macro: bool,
+}
+
+impl Definition {
+    fn new(line: usize, base: Option<&[Token]>) -> Self {
+        Self { line, base: base.map(Rc::from), offset: 0, is_macro: false }
+    }
+}
+
+impl Header {
+    /// Only the names and numbers need to be ASCII, so comments may be in any encoding.
+    pub(super) fn parse(bytes: &[u8]) -> Self {
+        let (mut header, mut code) = (Self::default(), Vec::new());
+        for statement in tokens::read(&tokens::decode(bytes)) {
+            match statement {
+                Statement::Code(line, token) => code.push((line, token)),
+                // Headers define a name as itself so that `#ifdef` can see an enumerator.
+                Statement::Define(_, name, body) if body == [Token::Name(name.clone())] => {}
+                Statement::Define(line, name, body) => {
+                    header.define(
+                        &name,
+                        Definition { is_macro: true, ..Definition::new(line, Some(&body)) },
+                    );
+                }
+            }
+        }
+        let macros = FxHashSet::from_iter(header.0.keys().cloned());
+        for after in code.split(|(_, token)| *token == Token::Name("enum".into())).skip(1) {
+            let start = after.iter().position(|(_, token)| token.is_any("{;"));
+            if let Some(start) = start.filter(|&start| after[start].1.is_any("{")) {
+                header.enumerate(&after[start + 1..], &macros);
+            }
+        }
+        header
+    }
+
+    fn define(&mut self, name: &str, definition: Definition) {
+        self.0.entry(name.into()).or_default().push(definition);
+    }
+
+    /// Defines the enumerators that follow an opening brace. A list that never ends has none.
+    fn enumerate(&mut self, code: &[(usize, Token)], macros: &FxHashSet<String>) {
+        let Some(end) = code.iter().position(|(_, token)| token.is_any("}")) else { return };
+        let mut depth = 0;
+        let entries = code[..end].split(|(_, token)| {
+            depth += i32::from(token.is_any("([")) - i32::from(token.is_any(")]"));
+            depth == 0 && token.is_any(",")
+        });
+        let mut last = Definition::new(0, Some(&[Token::Number(-1)]));
+        for entry in entries {
+            let forks = entry.iter().take_while(|(_, token)| *token == Token::Fork).count();
+            let Some(((line, first), rest)) = entry[forks..].split_first() else { continue };
+            let rest = Vec::from_iter(rest.iter().map(|(_, token)| token.clone()));
+            // Between a name and its value there may be attributes.
+            let value = rest.iter().position(|token| token.is_any("=")).map(|at| &rest[at + 1..]);
+            // A macro may stand for any number of enumerators.
+            let is_macro = rest.first().is_some_and(|token| token.is_any("("))
+                || matches!(first, Token::Name(name) if macros.contains(name));
+            last = match value {
+                Some(value) => Definition::new(*line, Some(value)),
+                None if forks > 0 || is_macro => Definition::new(*line, None),
+                None => Definition { line: *line, offset: last.offset + 1, ..last },
+            };
+            if let Token::Name(name) = first {
+                self.define(name, last.clone());
+            }
+            // What else is in the entry may end in more enumerators.
+            let has_more =
+                |token: &Token| matches!(token, Token::Name(it) if !it.starts_with("__"));
+            if rest.contains(&Token::Fork) || rest.first().is_some_and(has_more) {
+                last.base = None;
+            }
+        }
+    }
+
+    /// The value of `name`, if the header defines it. The error says why that cannot be known.
+    pub(super) fn value(&self, name: &str) -> Option<Result<i64, String>> {
+        self.0.contains_key(name).then(|| expression::evaluate(self, name))
+    }
+}

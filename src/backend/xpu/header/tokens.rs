@@ -1,0 +1,167 @@
+//! Turns C source into tokens, as far as a preprocessor can that knows no outside macro.
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Token {
+    Name(String),
+    Number(i64),
+    Symbol(char),
+    /// A string, or a number that is no integer.
+    Other,
+    /// A directive that may have added or removed code here.
+    Fork,
+}
+
+impl Token {
+    pub(super) fn is_any(&self, symbols: &str) -> bool {
+        matches!(self, Self::Symbol(symbol) if symbols.contains(*symbol))
+    }
+}
+
+/// Each starts with its line number.
+pub(super) enum Statement {
+    Code(usize, Token),
+    /// A macro without parameters.
+    Define(usize, String, Vec<Token>),
+}
+
+/// The text, with `\n` ending its lines.
+pub(super) fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&Vec::from_iter(rest.as_chunks().0.iter().copied().map(unit)))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
+    };
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Reads an integer as C writes it.
+pub(in super::super) fn number(text: &str) -> Option<i64> {
+    let text = text.to_ascii_lowercase().replace('\'', "");
+    let digits = text.trim_end_matches(['u', 'l']);
+    let (digits, radix) = match digits.as_bytes() {
+        [b'0', b'x', ..] => (&digits[2..], 16),
+        [b'0', b'b', ..] => (&digits[2..], 2),
+        [b'0', ..] => (digits, 8),
+        _ => (digits, 10),
+    };
+    i64::from_str_radix(digits, radix).ok()
+}
+
+/// The state of one `#if`.
+#[derive(Clone, Copy, PartialEq)]
+enum Branch {
+    Taken,
+    /// A later branch may be taken.
+    Skipped,
+    /// An earlier branch was taken.
+    Past,
+    Unknown,
+}
+
+impl Branch {
+    fn on(condition: &[Token]) -> Self {
+        match condition {
+            [Token::Number(0)] => Self::Skipped,
+            [Token::Number(_)] => Self::Taken,
+            _ => Self::Unknown,
+        }
+    }
+}
+
+pub(super) fn read(text: &str) -> Vec<Statement> {
+    let (mut statements, mut branches) = (Vec::new(), Vec::new());
+    for tokens in lines(text) {
+        let is_live = !branches.iter().any(|it| matches!(it, Branch::Skipped | Branch::Past));
+        let [(line, Token::Symbol('#')), directive @ ..] = &tokens[..] else {
+            let code = tokens.into_iter().filter(|_| is_live);
+            statements.extend(code.map(|(line, token)| Statement::Code(line, token)));
+            continue;
+        };
+        let directive = Vec::from_iter(directive.iter().map(|(_, token)| token.clone()));
+        let [Token::Name(verb), rest @ ..] = &directive[..] else { continue };
+        let is_fork = match (&**verb, rest) {
+            ("if" | "ifdef" | "ifndef", _) => {
+                branches.push(Branch::on(rest));
+                branches.last() == Some(&Branch::Unknown)
+            }
+            ("elif" | "elifdef" | "elifndef" | "else", _) => {
+                let next = match branches.pop() {
+                    Some(Branch::Taken | Branch::Past) => Branch::Past,
+                    Some(Branch::Skipped) if verb == "else" => Branch::Taken,
+                    Some(Branch::Skipped) => Branch::on(rest),
+                    Some(Branch::Unknown) | None => Branch::Unknown,
+                };
+                branches.push(next);
+                next == Branch::Unknown
+            }
+            ("endif", _) => branches.pop() == Some(Branch::Unknown),
+            ("define", [Token::Name(name), body @ ..]) if is_live => {
+                statements.push(Statement::Define(*line, name.clone(), body.into()));
+                false
+            }
+            _ => is_live && verb == "include",
+        };
+        if is_fork && !branches.iter().any(|it| matches!(it, Branch::Skipped | Branch::Past)) {
+            statements.push(Statement::Code(*line, Token::Fork));
+        }
+    }
+    statements
+}
+
+/// The tokens of each line. A line goes on through a block comment, and after a backslash.
+fn lines(text: &str) -> Vec<Vec<(usize, Token)>> {
+    let (mut spliced, mut starts) = (String::new(), Vec::new());
+    for line in text.split('\n') {
+        starts.push(spliced.len());
+        match line.trim_end().strip_suffix('\\') {
+            Some(start) => spliced.push_str(start),
+            None => spliced.extend([line, "\n"]),
+        }
+    }
+
+    let (mut lines, mut line, mut rest) = (Vec::new(), Vec::new(), &*spliced);
+    while let Some(first) = rest.chars().next() {
+        let until = |is_end: fn(char) -> bool| rest.find(is_end).unwrap_or(rest.len());
+        let (len, token) = match first {
+            '\n' => {
+                lines.push(std::mem::take(&mut line));
+                (1, None)
+            }
+            '/' if rest.starts_with("//") => (until(|it| it == '\n'), None),
+            '/' if rest.starts_with("/*") => {
+                (rest[2..].find("*/").map_or(rest.len(), |at| at + 4), None)
+            }
+            '"' | '\'' => (quoted(rest, first), Some(Token::Other)),
+            '0'..='9' => {
+                let len = until(|it| !it.is_ascii_alphanumeric() && !"'.".contains(it));
+                (len, Some(number(&rest[..len]).map_or(Token::Other, Token::Number)))
+            }
+            'a'..='z' | 'A'..='Z' | '_' => {
+                let len = until(|it| !it.is_ascii_alphanumeric() && it != '_');
+                (len, Some(Token::Name(rest[..len].into())))
+            }
+            _ => (first.len_utf8(), (!first.is_whitespace()).then_some(Token::Symbol(first))),
+        };
+        let number = starts.partition_point(|&start| start <= spliced.len() - rest.len());
+        line.extend(token.map(|token| (number, token)));
+        rest = &rest[len..];
+    }
+    lines.push(line);
+    lines
+}
+
+/// The length of the literal that starts `text`. A lone quote, as in an `#error`, ends with its line.
+fn quoted(text: &str, quote: char) -> usize {
+    let mut is_escaped = false;
+    for (at, character) in text.char_indices().skip(1) {
+        match character {
+            '\n' => return at,
+            _ if character == quote && !is_escaped => return at + 1,
+            _ => is_escaped = character == '\\' && !is_escaped,
+        }
+    }
+    text.len()
+}

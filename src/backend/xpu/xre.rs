@@ -1,0 +1,338 @@
+//! One XPU's memory, streams and events. Every enum crosses as a plain integer.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use super::events::{Event, Progress, Watchers};
+use super::{status, variable};
+use crate::backend::vendor::{
+    Direction, EventHandle, Handle, Runtime, Search, StreamHandle, call, symbols,
+};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Region;
+
+const MAIN_MEMORY: c_int = 0;
+const MODEL: c_int = 4;
+/// The vendor's own simulator adds this to the number of the current device.
+const SIMULATED: c_int = 64;
+const RISKY_SETTING: &str =
+    "XPU_EVENT_KL3_ENABLE is set, with which collectives are reported to hang";
+
+type Stream = Handle;
+type Data = *mut u8;
+
+symbols! {
+    struct Api {
+        fn xpu_get_runtime_version(*mut u32, *mut u32) -> c_int;
+        fn xpu_device_count(*mut c_int) -> c_int;
+        fn xpu_device_get_attr(*mut u64, c_int, c_int) -> c_int;
+        fn xpu_current_device(*mut c_int) -> c_int;
+        fn xpu_set_device(c_int) -> c_int;
+        fn xpu_malloc(*mut Data, u64, c_int) -> c_int;
+        fn xpu_free(Data) -> c_int;
+        fn xpu_host_alloc(*mut Data, u64, c_uint) -> c_int;
+        fn xpu_memcpy(Data, Data, u64, c_int) -> c_int;
+        fn xpu_stream_create(*mut Stream) -> c_int;
+        fn xpu_stream_destroy(Stream) -> c_int;
+        fn xpu_wait(Stream) -> c_int;
+        fn xpu_event_create(*mut Handle) -> c_int;
+        fn xpu_event_destroy(Handle) -> c_int;
+        fn xpu_event_record(Handle, Stream) -> c_int;
+        fn xpu_event_wait(Handle) -> c_int;
+        fn xpu_stream_wait_event(Stream, Handle) -> c_int;
+    }
+}
+
+symbols! {
+    /// Since XRE 5.
+    struct Query {
+        fn xpu_event_query(Handle) -> c_int;
+    }
+}
+
+symbols! {
+    /// Since XRE 5.
+    struct QueuedCopy {
+        fn xpu_memcpy_async(Data, Data, u64, c_int, Stream) -> c_int;
+    }
+}
+
+impl Api {
+    fn check(&self, function: &str, code: c_int) -> Result<()> {
+        status::check(function, code)
+    }
+}
+
+/// Repeats `wait` while the driver merely tires of it, which says nothing about the work.
+fn persist(function: &str, wait: impl Fn() -> c_int) -> Result<()> {
+    loop {
+        match wait() {
+            code if code.unsigned_abs() != status::TIMEOUT => return status::check(function, code),
+            _ => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
+
+/// How it becomes known that a stream has reached an event.
+#[derive(Clone, Copy)]
+enum Completion {
+    Query(Query),
+    /// A thread waits for the event.
+    Watch,
+    /// Events are not trusted, so a record first waits for the stream.
+    Drain,
+}
+
+impl Completion {
+    const VARIABLE: &str = "ASYNC_CCL_XPU_EVENTS";
+
+    fn choose(query: Option<Query>) -> Result<Self> {
+        match variable(Self::VARIABLE).map(|value| value.to_ascii_lowercase()).as_deref() {
+            None | Some("auto") => Ok(query.map_or(Self::Watch, Self::Query)),
+            Some("drain") => Ok(Self::Drain),
+            Some(other) => Err(Error::invalid(format!(
+                "{} is `{other}`, but must be auto or drain",
+                Self::VARIABLE
+            ))),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Xre {
+    api: Api,
+    device: c_int,
+    completion: Completion,
+    queued_copy: Option<QueuedCopy>,
+    watchers: Watchers,
+    description: String,
+}
+
+impl Xre {
+    pub(super) fn load(index: usize) -> Result<Self> {
+        let search = Search {
+            what: "Kunlunxin's runtime",
+            variable: "ASYNC_CCL_XRE_PATH",
+            names: &["libxpurt.so", "libxpurt.so.2"],
+            folders: super::folders(),
+        };
+        let library = search.load()?;
+        let (api, completion) =
+            (Api::load(&library)?, Completion::choose(Query::load(&library).ok())?);
+        let (mut count, mut major, mut minor, mut model) = (0, 0, 0, 0);
+        // SAFETY: each pointer is to one integer.
+        let has_model = unsafe {
+            call!(api.xpu_get_runtime_version(&mut major, &mut minor))?;
+            call!(api.xpu_device_count(&mut count))?;
+            if index >= count.max(0) as usize {
+                let message = format!("the driver shows {count} XPUs");
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+            (api.xpu_device_get_attr)(&mut model, MODEL, index as c_int) == 0
+        };
+        let generation = match has_model.then_some(model) {
+            Some(0..2) => "KL1",
+            Some(2..300) => "KL2",
+            Some(300..600) => "KL3",
+            _ => "XPU",
+        };
+        let mut description = format!("Kunlunxin {generation}, XRE {major}.{minor}");
+        if let Completion::Drain = completion {
+            description += ", records drain their stream";
+        }
+        if variable("XPU_EVENT_KL3_ENABLE").is_some_and(|value| value != "0") {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| tracing::warn!("{RISKY_SETTING}"));
+            description += &format!(" ({RISKY_SETTING})");
+        }
+        Ok(Self {
+            api,
+            device: index as c_int,
+            completion,
+            queued_copy: QueuedCopy::load(&library).ok(),
+            watchers: Watchers::default(),
+            description,
+        })
+    }
+
+    /// Blocks until `stream` has run all that is queued, and then copies.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Runtime::copy`], but host memory need not be pinned.
+    pub(super) unsafe fn copy_now(
+        &self,
+        dst: Region,
+        src: Region,
+        direction: Direction,
+        stream: StreamHandle,
+    ) -> Result<()> {
+        let (api, len) = (&self.api, dst.len() as u64);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.drain(stream)?;
+            call!(api.xpu_memcpy(dst.as_ptr(), src.as_ptr(), len, copy_kind(direction)))
+        }
+    }
+
+    unsafe fn drain(&self, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the caller has a live stream of the selected device.
+        persist("xpu_wait", || unsafe { (self.api.xpu_wait)(stream.0) })
+    }
+
+    fn watch(&self, event: Arc<Event>, stream: StreamHandle) -> Result<()> {
+        let Self { api, device, .. } = *self;
+        // SAFETY: an event is destroyed or recorded again only once it has ended.
+        self.watchers.watch(event, stream, move |raw| unsafe {
+            call!(api.xpu_set_device(device))?;
+            persist("xpu_event_wait", || (api.xpu_event_wait)(raw))
+        })
+    }
+}
+
+fn copy_kind(direction: Direction) -> c_int {
+    match direction {
+        Direction::ToHost => 0,
+        Direction::ToDevice => 1,
+        Direction::Within => 2,
+    }
+}
+
+impl Runtime for Xre {
+    fn description(&self) -> String {
+        self.description.clone()
+    }
+
+    /// A thread that has chosen nothing also reads as device 0, so the device is set regardless.
+    fn select(&self) -> Result<Option<Handle>> {
+        let (api, mut previous) = (&self.api, 0);
+        // SAFETY: the first writes one integer.
+        unsafe {
+            call!(api.xpu_current_device(&mut previous))?;
+            call!(api.xpu_set_device(self.device))?;
+        }
+        let previous = previous % SIMULATED;
+        let number = without_provenance_mut::<c_void>(previous as usize);
+        Ok((previous != self.device).then_some(Handle(number)))
+    }
+
+    fn restore(&self, previous: Handle) {
+        // SAFETY: it takes any number.
+        unsafe { (self.api.xpu_set_device)(previous.0.addr() as c_int) };
+    }
+
+    unsafe fn allocate(&self, bytes: usize, _: StreamHandle) -> Result<*mut u8> {
+        let (api, mut memory) = (&self.api, null_mut());
+        // SAFETY: it writes one pointer.
+        unsafe { call!(api.xpu_malloc(&mut memory, bytes as u64, MAIN_MEMORY)) }.map(|()| memory)
+    }
+
+    unsafe fn free(&self, memory: *mut u8, _: StreamHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.xpu_free(memory)) }
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        let (api, mut memory) = (&self.api, null_mut());
+        // SAFETY: it writes one pointer.
+        unsafe { call!(api.xpu_host_alloc(&mut memory, bytes as u64, 0)) }.map(|()| memory)
+    }
+
+    fn create_stream(&self) -> Result<StreamHandle> {
+        let (api, mut new) = (&self.api, Handle::NULL);
+        // SAFETY: it writes one handle.
+        unsafe { call!(api.xpu_stream_create(&mut new)) }.map(|()| StreamHandle(new))
+    }
+
+    unsafe fn destroy_stream(&self, stream: StreamHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.xpu_stream_destroy(stream.0)) }
+    }
+
+    fn create_event(&self, _is_timed: bool) -> Result<EventHandle> {
+        let (api, mut new) = (&self.api, Handle::NULL);
+        // SAFETY: it writes one handle.
+        unsafe { call!(api.xpu_event_create(&mut new)) }.map(|()| Event::create(new))
+    }
+
+    unsafe fn destroy_event(&self, event: EventHandle) -> Result<()> {
+        let api = &self.api;
+        // SAFETY: the trait's contract.
+        unsafe { call!(api.xpu_event_destroy(Event::take(event).raw)) }
+    }
+
+    unsafe fn record(&self, event: EventHandle, stream: StreamHandle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        let (api, event) = (&self.api, unsafe { Event::of(event) });
+        // SAFETY: as above. When draining, the record is only for code that asks for the handle.
+        unsafe {
+            if let Completion::Drain = self.completion {
+                self.drain(stream)?;
+            }
+            call!(api.xpu_event_record(event.raw, stream.0))?;
+        }
+        *event.progress.lock() = match self.completion {
+            Completion::Query(_) => Progress::Queued(stream),
+            Completion::Watch => return self.watch(event.clone(), stream),
+            Completion::Drain => Progress::Ended(Ok(())),
+        };
+        Ok(())
+    }
+
+    unsafe fn wait(&self, stream: StreamHandle, event: EventHandle) -> Result<()> {
+        let api = &self.api;
+        match self.completion {
+            Completion::Drain => Ok(()),
+            // SAFETY: the trait's contract.
+            _ => unsafe { call!(api.xpu_stream_wait_event(stream.0, Event::of(event).raw)) },
+        }
+    }
+
+    unsafe fn query(&self, event: EventHandle) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        let event = unsafe { Event::of(event) };
+        let progress = event.progress.lock().clone();
+        match (progress, self.completion) {
+            (Progress::Ended(result), _) => result.map(|()| true),
+            (Progress::Queued(stream), Completion::Query(api)) => {
+                // SAFETY: as above.
+                match unsafe { (api.xpu_event_query)(event.raw) } {
+                    0 => Ok(true),
+                    status::PENDING => Ok(false),
+                    // It may be a fault, or another way to say "pending". A wait can tell.
+                    _ => self.watch(event, stream).map(|()| false),
+                }
+            }
+            _ => Ok(false),
+        }
+    }
+
+    unsafe fn raw_event(&self, event: EventHandle) -> Handle {
+        // SAFETY: the trait's contract.
+        unsafe { Event::of(event) }.raw
+    }
+
+    fn copy_blocks(&self) -> bool {
+        self.queued_copy.is_none()
+    }
+
+    unsafe fn copy(
+        &self,
+        dst: Region,
+        src: Region,
+        direction: Direction,
+        on: StreamHandle,
+    ) -> Result<()> {
+        let (len, kind) = (dst.len() as u64, copy_kind(direction));
+        // SAFETY: the trait's contract.
+        unsafe {
+            let Some(api) = self.queued_copy else { return self.copy_now(dst, src, direction, on) };
+            let code = (api.xpu_memcpy_async)(dst.as_ptr(), src.as_ptr(), len, kind, on.0);
+            status::check("xpu_memcpy_async", code)
+        }
+    }
+}
