@@ -45,6 +45,12 @@ impl Capabilities {
         self.0.is_none()
     }
 
+    /// Whether a failed group can stop an operation that the device has begun. If not, that
+    /// operation may keep its buffers for good.
+    pub fn can_abort(&self) -> bool {
+        self.0.is_none_or(|library| library.can_abort)
+    }
+
     /// Whether operations of this kind are offered.
     pub fn supports(&self, kind: OpKind) -> bool {
         // What a library lacks is built from what it has.

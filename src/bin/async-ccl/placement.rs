@@ -202,6 +202,9 @@ pub struct Probe {
 
 impl Probe {
     pub fn main(self) -> Result<ExitCode> {
+        // Nobody else would end a probe that hangs.
+        #[cfg(target_os = "linux")]
+        rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
         let mut opened = self.devices.iter().map(|name| name.parse::<Device>()).enumerate();
         let failure = opened.find_map(|(count, it)| Some((count, Some(it.err()?.to_string()))));
         let findings: Findings = failure.unwrap_or((self.devices.len(), None));

@@ -1,19 +1,25 @@
-//! Tensors to buffers and back. No other file knows where a tensor's elements lie.
+//! Tensors to buffers and back.
 
 use candle_core::{DeviceLocation, Shape, Tensor, WithDType};
 
 use super::from_candle;
-use crate::runtime::block_on;
+use crate::runtime::{self, block_on};
 use crate::{Buffer, Device, Element, Error, ErrorKind, Result};
 
 /// Copies a tensor's elements, in row-major order, into a new buffer on `device`.
 ///
+/// Within one GPU the copy is only queued. Any other goes through the host, and blocks.
+///
 /// # Errors
 ///
-/// [`Unsupported`](ErrorKind::Unsupported) for a tensor that is not on the CPU, and
+/// [`Unsupported`](ErrorKind::Unsupported) for a tensor on a device that is not supported, and
 /// [`InvalidArgument`](ErrorKind::InvalidArgument) if its elements are not `T`.
 pub fn to_buffer<T: Element + WithDType>(tensor: &Tensor, device: &Device) -> Result<Buffer<T>> {
     check_location(tensor.device().location())?;
+    #[cfg(feature = "candle-cuda")]
+    if tensor.elem_count() > 0 && super::cuda::same_gpu(tensor.device(), device).is_some() {
+        return super::cuda::to_buffer(tensor);
+    }
     let values = tensor.detach().flatten_all().and_then(|flat| flat.to_vec1());
     let values = values.map_err(from_candle)?;
     if *device == Device::host() { Ok(Buffer::from(values)) } else { device.upload(&values) }
@@ -23,7 +29,7 @@ pub fn to_buffer<T: Element + WithDType>(tensor: &Tensor, device: &Device) -> Re
 ///
 /// # Errors
 ///
-/// The buffer's failure; [`Unsupported`](ErrorKind::Unsupported) unless `device` is the CPU; and
+/// The buffer's failure; [`Unsupported`](ErrorKind::Unsupported) if `device` is not supported; and
 /// [`InvalidArgument`](ErrorKind::InvalidArgument) if `shape` has another number of elements.
 pub async fn to_tensor<T: Element + WithDType>(
     buffer: &Buffer<T>,
@@ -35,7 +41,17 @@ pub async fn to_tensor<T: Element + WithDType>(
     if shape.dims().iter().try_fold(1usize, |count, &dim| count.checked_mul(dim)) != Some(len) {
         return Err(Error::invalid(format!("{len} elements do not make a tensor of {shape:?}")));
     }
-    Tensor::from_vec(buffer.to_vec().await?, shape, device).map_err(from_candle)
+    #[cfg(feature = "candle-cuda")]
+    if let Some(gpu) = super::cuda::same_gpu(device, buffer.device()).filter(|_| len > 0) {
+        return super::cuda::to_tensor(buffer, shape, gpu).await;
+    }
+    let (values, target) = (buffer.to_vec().await?, device.clone());
+    // A GPU must have finished the upload before another thread's stream can rely on it.
+    let make = move || {
+        let tensor = Tensor::from_vec(values, shape, &target);
+        target.synchronize().and(tensor).map_err(from_candle)
+    };
+    if device.is_cpu() { make() } else { runtime::unblock(make).await }
 }
 
 /// The blocking form of [`to_tensor`].
@@ -47,11 +63,22 @@ pub fn blocking_to_tensor<T: Element + WithDType>(
     block_on(to_tensor(buffer, shape, device))
 }
 
-pub(super) fn check_location(location: DeviceLocation) -> Result<()> {
-    if location == DeviceLocation::Cpu {
-        return Ok(());
+/// Whether one thread may go on with a tensor that another has just computed on `device`.
+pub(super) fn is_ordered_across_threads(device: &candle_core::Device) -> bool {
+    #[cfg(feature = "candle-cuda")]
+    if let Ok(gpu) = device.as_cuda_device() {
+        return super::cuda::has_one_stream(gpu);
     }
-    let message = format!("only candle's CPU tensors are supported, and this is on {location:?}");
+    device.is_cpu()
+}
+
+pub(super) fn check_location(location: DeviceLocation) -> Result<()> {
+    let message = match location {
+        DeviceLocation::Cpu => return Ok(()),
+        DeviceLocation::Cuda { .. } if cfg!(feature = "candle-cuda") => return Ok(()),
+        DeviceLocation::Cuda { .. } => "CUDA tensors need async-ccl's feature `candle-cuda`".into(),
+        _ => format!("candle's tensors on {location:?} are not supported"),
+    };
     Err(Error::new(ErrorKind::Unsupported, message))
 }
 
@@ -83,7 +110,9 @@ mod tests {
 
     #[test]
     fn other_devices_are_unsupported() {
-        let error = check_location(DeviceLocation::Cuda { gpu_id: 1 }).unwrap_err();
-        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("Cuda"));
+        let error = check_location(DeviceLocation::Metal { gpu_id: 1 }).unwrap_err();
+        assert!(error.kind() == ErrorKind::Unsupported && error.to_string().contains("Metal"));
+        let cuda = check_location(DeviceLocation::Cuda { gpu_id: 1 });
+        assert_eq!(cuda.is_ok(), cfg!(feature = "candle-cuda"));
     }
 }

@@ -6,8 +6,9 @@
 
 use std::sync::{Arc, mpsc};
 
+use candle_core::backend::BackendStorage;
 use candle_core::backprop::GradStore;
-use candle_core::{CpuStorage, CustomOp1, Layout, Result, Shape, Tensor, Var, bail};
+use candle_core::{CpuStorage, CudaStorage, CustomOp1, Layout, Result, Shape, Tensor, Var, bail};
 use parking_lot::Mutex;
 
 /// A variable's index, and a part of its gradient.
@@ -71,10 +72,11 @@ impl CustomOp1 for Hook {
     }
 
     fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        if !layout.is_contiguous() || layout.start_offset() != 0 {
-            bail!("a variable must be contiguous");
-        }
-        Ok((storage.clone(), layout.shape().clone()))
+        copy(storage, layout)
+    }
+
+    fn cuda_fwd(&self, storage: &CudaStorage, layout: &Layout) -> Result<(CudaStorage, Shape)> {
+        copy(storage, layout)
     }
 
     fn bwd(&self, _var: &Tensor, _copy: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
@@ -90,4 +92,11 @@ impl CustomOp1 for Hook {
         let _ = arrivals.send((self.index, gradient.detach()));
         Ok(None)
     }
+}
+
+fn copy<S: BackendStorage>(storage: &S, layout: &Layout) -> Result<(S, Shape)> {
+    if !layout.is_contiguous() || layout.start_offset() != 0 {
+        bail!("a variable must be contiguous");
+    }
+    Ok((storage.try_clone(layout)?, layout.shape().clone()))
 }

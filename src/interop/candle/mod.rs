@@ -19,12 +19,14 @@
 //! | Make any other call | [`to_buffer`] and [`to_tensor`] |
 //!
 //! Tensors may have any strides and offset, and any element type that is an
-//! [`Element`](crate::Element). They must be on the CPU. Anything else is
-//! [`Unsupported`](crate::ErrorKind::Unsupported). This crate's errors convert to candle's, so `?`
-//! works in model code.
+//! [`Element`](crate::Element). They must be on the CPU or, with the feature `candle-cuda`, on an
+//! NVIDIA GPU. Anything else is [`Unsupported`](crate::ErrorKind::Unsupported). This crate's errors
+//! convert to candle's, so `?` works in model code.
 
 mod collectives;
 mod convert;
+#[cfg(feature = "candle-cuda")]
+mod cuda;
 mod hook;
 mod parallel;
 

@@ -7,7 +7,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var, WithDType};
 use candle_nn::{VarBuilder, VarMap};
 
-use super::convert::{blocking_to_tensor, check_location, to_buffer};
+use super::convert::{blocking_to_tensor, check_location, is_ordered_across_threads, to_buffer};
 use super::hook::Hooks;
 use super::{from_candle, key, sorted};
 use crate::overlap::Buckets;
@@ -42,6 +42,9 @@ use crate::{Element, Error, ErrorKind, Group, ReduceOp, Result};
 ///
 /// A variable that gets no gradient on a rank counts as zeros there. One that gets none on any rank
 /// has none in the result, so an optimizer skips it, as it would in one process.
+///
+/// On a GPU, buckets start during the pass only if candle's device has a stream of its own, from
+/// `Device::new_cuda_with_stream`.
 pub struct DataParallel<T: Element> {
     /// The floating-point variables, by name.
     vars: Vec<(String, Var)>,
@@ -71,7 +74,8 @@ impl<T: Element + WithDType> DataParallel<T> {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) if `T` is an integer, or a variable is not on the CPU.
+    /// [`Unsupported`](ErrorKind::Unsupported) if `T` is an integer, or a variable's device is not
+    /// supported.
     pub fn new(world: &Group, vars: &VarMap, bucket_bytes: usize) -> Result<Self> {
         if !T::TYPE.is_float() {
             let message = format!("gradients cannot be averaged as {}", T::TYPE);
@@ -167,9 +171,19 @@ impl<T: Element + WithDType> DataParallel<T> {
         })
     }
 
-    /// Runs the pass on this thread, while another takes the gradients to their buckets.
     fn feed_buckets(&mut self, world: &mut Group, loss: &Tensor) -> Result<GradStore> {
         self.check_no_newcomer()?;
+        let mut store = match is_ordered_across_threads(loss.device()) {
+            true => self.feed_during_pass(world, loss)?,
+            false => loss.backward().map_err(from_candle)?,
+        };
+        self.hold_all(&mut store)?;
+        (0..self.vars.len()).rev().try_for_each(|index| self.submit(world, index))?;
+        Ok(store)
+    }
+
+    /// Runs the pass on this thread, while another takes the gradients to their buckets.
+    fn feed_during_pass(&mut self, world: &mut Group, loss: &Tensor) -> Result<GradStore> {
         let (sender, arrivals) = mpsc::channel();
         let hooks = self.hooks.clone();
         let feed = || {
@@ -178,17 +192,14 @@ impl<T: Element + WithDType> DataParallel<T> {
                 self.submit(world, index)
             })
         };
-        let mut store = thread::scope(|scope| {
+        thread::scope(|scope| {
             let feeder =
                 thread::Builder::new().name("ccl-gradients".into()).spawn_scoped(scope, feed);
             let feeder =
                 feeder.map_err(|cause| Error::os("start a thread for gradients", cause))?;
             let store = hooks.backward(loss, sender).map_err(from_candle);
             feeder.join().unwrap_or_else(|cause| panic::resume_unwind(cause)).and(store)
-        })?;
-        self.hold_all(&mut store)?;
-        (0..self.vars.len()).rev().try_for_each(|index| self.submit(world, index))?;
-        Ok(store)
+        })
     }
 
     fn hold(&mut self, index: usize, gradient: Tensor) -> Result<()> {

@@ -157,6 +157,7 @@ async fn be_a_rank(args: &Args, sizes: &[Size]) -> Result<()> {
 async fn sweep<T: Sample>(world: &mut Group, args: &Args, sizes: &[Size]) -> Result<()> {
     let mut report = Report::new(world, T::TYPE, args);
     let mut stopwatch = Stopwatch::new(args.is_on_host())?;
+    #[cfg_attr(not(feature = "cuda"), allow(unused_mut))]
     let mut computes = vec![Compute::Sleep, Compute::Cpu];
     let raw = args.devices.are_all("cuda").then(|| Raw::new(world)).transpose()?;
     #[cfg(feature = "cuda")]

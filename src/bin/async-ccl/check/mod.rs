@@ -71,7 +71,6 @@ impl Check {
 enum Need {
     Op(OpKind),
     Abort,
-    EventClock,
     /// A second rank.
     Peer,
 }
@@ -80,7 +79,7 @@ impl Need {
     fn is_offered(self, capabilities: &Capabilities) -> bool {
         match self {
             Self::Op(kind) => capabilities.supports(kind),
-            Self::Abort | Self::EventClock => matches!(capabilities.backend(), "host" | "nccl"),
+            Self::Abort => capabilities.can_abort(),
             Self::Peer => true,
         }
     }

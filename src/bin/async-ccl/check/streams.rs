@@ -8,12 +8,12 @@ use anyhow::{Result, ensure};
 use async_ccl::{Buffer, ErrorKind, EventManager, ReduceOp, Stream};
 
 use super::data::{MOMENT, expect, expect_error, input};
-use super::{Check, Need, Rig, Verdict};
+use super::{Check, Rig, Verdict};
 
 pub const CHECKS: &[Check] = &[
     Check { name: "memory", needs: &[], run: memory },
     Check { name: "events", needs: &[], run: events },
-    Check { name: "event clock", needs: &[Need::EventClock], run: event_clock },
+    Check { name: "event timing", needs: &[], run: event_timing },
     Check { name: "timeouts", needs: &[], run: timeouts },
     Check { name: "stream order", needs: &[], run: stream_order },
     Check { name: "collective order", needs: &[], run: collective_order },
@@ -69,7 +69,7 @@ fn events(Rig { device, .. }: &mut Rig) -> Result<Verdict> {
     expect(&second, &[2.0]).map(|()| Verdict::PASS)
 }
 
-fn event_clock(Rig { device, .. }: &mut Rig) -> Result<Verdict> {
+fn event_timing(Rig { device, .. }: &mut Rig) -> Result<Verdict> {
     let (stream, began) = (device.stream()?, Instant::now());
     let (mut start, mut end) = (EventManager::new(), EventManager::new());
     start.record(&stream)?;
