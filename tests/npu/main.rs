@@ -1,5 +1,11 @@
 //! The Ascend back end, on the simulator.
 
+mod hccl;
+mod interop;
+mod loading;
+#[cfg(feature = "cli")]
+mod program;
+
 use async_ccl::Device;
 use suite::accelerator::Vendor;
 use suite::simulator::Machine;

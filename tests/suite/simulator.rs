@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use crate::common::PATIENCE;
+use crate::common::process::JOIN_VARIABLES;
 
 /// Set, to the simulator's file, in the processes that run on it.
 const INSIDE: &str = "TEST_SIMULATOR";
@@ -52,6 +53,16 @@ impl Machine {
         let output = self.install(&mut command).output().unwrap();
         let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.success() && log.contains("1 passed"), "{}\n{log}", output.status);
+    }
+
+    /// Whether `async-ccl check`, which ends by itself, passes on two ranks here; and all it says.
+    pub fn check(&self, mut async_ccl: Command, device: &str) -> (bool, String) {
+        for name in JOIN_VARIABLES {
+            async_ccl.env_remove(name);
+        }
+        let output = self.install(async_ccl.args(["check", "--device", device])).output().unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        (output.status.success(), text)
     }
 
     /// Gives `command` this machine's libraries and variables.

@@ -1,5 +1,12 @@
 //! The Kunlunxin back end, on the simulator.
 
+mod events;
+mod interop;
+mod loading;
+mod numbering;
+#[cfg(feature = "cli")]
+mod program;
+
 use async_ccl::Device;
 use suite::accelerator::Vendor;
 use suite::simulator::Machine;

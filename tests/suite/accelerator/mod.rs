@@ -4,7 +4,6 @@ pub mod failures;
 pub mod streams;
 
 use async_ccl::{Buffer, Device, Element, Group, ReduceOp, Work};
-use futures::executor::block_on;
 
 use crate::common::memory::Origin;
 use crate::common::ranks::{Layout, Mode, Wire, builder};
@@ -80,7 +79,7 @@ impl Vendor {
     /// A group in this process, with rank `i` on device `i`.
     pub fn local<const N: usize>(&self) -> [Group; N] {
         let devices: [_; N] = std::array::from_fn(self.device);
-        block_on(builder().local(&devices)).unwrap().try_into().unwrap()
+        builder().blocking_local(&devices).unwrap().try_into().unwrap()
     }
 }
 
