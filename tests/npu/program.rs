@@ -15,16 +15,16 @@ fn assert_passes(machine: Machine, not_offered: usize) {
 
 #[test]
 fn check_passes_on_an_a2() {
-    assert_passes(Machine::NPU, 4);
+    assert_passes(Machine::NPU, 3);
 }
 
 #[test]
 fn check_passes_on_a_950() {
-    assert_passes(Machine { variables: &[("SIM_NPU_CHIP", "950")], ..Machine::NPU }, 3);
+    assert_passes(Machine { variables: &[("SIM_NPU_CHIP", "950")], ..Machine::NPU }, 2);
 }
 
 #[test]
 fn check_passes_on_a_910_with_the_oldest_cann() {
     let variables = &[("SIM_NPU_CHIP", "910")];
-    assert_passes(Machine { variants: Machine::OLD, variables, ..Machine::NPU }, 5);
+    assert_passes(Machine { variants: Machine::OLD, variables, ..Machine::NPU }, 4);
 }
