@@ -54,6 +54,7 @@ mod reduce;
 mod rendezvous;
 mod runtime;
 mod sched;
+mod switch;
 mod timeline;
 mod transport;
 
@@ -74,6 +75,7 @@ pub use crate::group::{AbortHandle, Group, GroupBuilder, GroupId, Recovery, Scop
 pub use crate::interop::candle;
 pub use crate::rendezvous::{Store, TcpStore, UniqueId};
 pub use crate::sched::{CancelOnDrop, Contents, Work};
+pub use crate::switch::Switch;
 pub use crate::transport::Transport;
 
 #[cfg(doctest)]

@@ -12,7 +12,8 @@ use super::membership::Roster;
 use crate::backend::vendor::Handle;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::rendezvous::{Deadline, Invitation, MAX_RANKS, Store, UniqueId};
+use crate::rendezvous::{Deadline, Endpoints, Invitation, MAX_RANKS, Store, UniqueId};
+use crate::transport::relay::Relay;
 use crate::transport::{Card, Listener, Transport};
 use crate::{runtime, timeline};
 
@@ -63,11 +64,14 @@ pub(super) struct Settings {
     cluster: Option<u32>,
     /// Where to listen. `None` in a group of one, which needs no network.
     ip: Option<IpAddr>,
+    /// The way to other clusters, if they are behind a switch.
+    relay: Option<Arc<Relay>>,
 }
 
 impl Settings {
     pub(super) fn listen(&self, device: &Device) -> Result<Listener> {
-        Listener::bind(self.ip, self.transport, device.location(), self.cluster)
+        let listener = Listener::bind(self.ip, self.transport, device.location(), self.cluster)?;
+        Ok(listener.behind(self.relay.clone()))
     }
 
     pub(super) fn connect_deadline(&self) -> Deadline {
@@ -116,6 +120,24 @@ impl GroupBuilder {
         Self { invitation: Some(Invitation::with_store(Arc::new(store), rank, size)), ..self }
     }
 
+    /// Joins as `rank` of the `size` ranks that dial out to a [`Switch`](crate::Switch) and hold its
+    /// `token`, whatever the environment says.
+    ///
+    /// Each of `endpoints` is a host and a port. They are tried in order until one admits this rank,
+    /// and all ranks must arrive at the same switch. Ranks in different
+    /// [clusters](Group::clusters) then talk through it alone, in groups made from this one too.
+    pub fn switch(
+        self,
+        endpoints: impl IntoIterator<Item = impl ToString>,
+        token: &str,
+        rank: usize,
+        size: usize,
+    ) -> Self {
+        let list = Vec::from_iter(endpoints.into_iter().map(|endpoint| endpoint.to_string()));
+        let endpoints = Endpoints::new(&list.join(","), token);
+        Self { invitation: Some(Invitation::with_switch(endpoints, rank, size)), ..self }
+    }
+
     /// Has [`join`](Self::join) take over a vendor's communicator, such as an `ncclComm_t`, instead
     /// of making one. Every rank must do so. The ranks still meet as usual, to watch over it.
     ///
@@ -134,7 +156,8 @@ impl GroupBuilder {
     ///
     /// Unless a [`unique_id`](Self::unique_id) or a [`store`](Self::store) was given, the variables
     /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe the job. With none of them
-    /// set, the group has this one rank.
+    /// set, the group has this one rank. `ASYNC_CCL_SWITCH` and `ASYNC_CCL_TOKEN` can take the place
+    /// of the last two, as the arguments of [`switch`](Self::switch).
     ///
     /// # Errors
     ///
@@ -161,6 +184,7 @@ impl GroupBuilder {
             // The meeting may hold the store's server, which others need until they are connected.
             let mut meeting = invitation.meet(deadline).await?;
             settings.ip = (size > 1).then(|| meeting.listen_ip());
+            settings.relay = meeting.relay();
             let listener = settings.listen(&device)?;
             let cards = meeting.exchange(listener.card().encode()).await?;
             let cards = cards.iter().enumerate().map(|(rank, card)| Card::decode(rank, card));
@@ -221,7 +245,7 @@ impl GroupBuilder {
         let recovery_wait = self.recovery_wait.unwrap_or(DEFAULT_RECOVERY_WAIT.min(deadline));
         let transport = self.transport.map_or_else(transport_from_env, Ok)?;
         let cluster = self.cluster.map_or_else(cluster_from_env, |given| Ok(Some(given)))?;
-        Ok(Settings { deadline, recovery_wait, transport, cluster, ip: None })
+        Ok(Settings { deadline, recovery_wait, transport, cluster, ip: None, relay: None })
     }
 }
 

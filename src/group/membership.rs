@@ -16,6 +16,7 @@ use crate::plan::Layout;
 use crate::rendezvous::{Deadline, PROTOCOL_VERSION};
 use crate::runtime;
 use crate::timeline::Track;
+use crate::transport::relay::as_refusal;
 use crate::transport::{Card, Link, Listener, Mesh, Remains};
 
 /// How long closing waits for TCP peers' kernels to acknowledge the last bytes. That takes a
@@ -121,6 +122,9 @@ impl Roster {
                 }
                 Err(cause) => failures.push((peer, cause)),
             }
+        }
+        if let Some(refusal) = failures.iter().find_map(|(_, cause)| as_refusal(cause)) {
+            return Err(refusal.clone());
         }
         let Some((first, cause)) = failures.first() else { return self.start(links) };
 

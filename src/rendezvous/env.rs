@@ -7,12 +7,45 @@ use std::str::FromStr;
 
 use super::address::{Host, Master, Spread};
 use super::venue::Place;
-use super::{Invitation, MAX_RANKS};
+use super::{Endpoints, Invitation, MAX_RANKS};
 use crate::error::{Error, Result};
 
 /// Reads the environment through `lookup`. Returns `None` if no launcher has been here.
 pub(super) fn read(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Option<Invitation>> {
-    torch(&Variables(lookup))
+    let variables = Variables(lookup);
+    match variables.get("ASYNC_CCL_SWITCH") {
+        Some(endpoints) => switch(&endpoints, &variables).map(Some),
+        None => torch(&variables),
+    }
+}
+
+/// A job that meets at a switch. Each cluster may have a launcher that knows only its own ranks.
+fn switch(endpoints: &Variable, variables: &Variables<'_>) -> Result<Invitation> {
+    let needs = |by: &Variable, name| {
+        let missing = || Error::invalid(format!("the environment has {} but not {name}", by.name));
+        variables.get(name).ok_or_else(missing)
+    };
+    let token = needs(endpoints, "ASYNC_CCL_TOKEN")?;
+    let launched = needs(endpoints, "WORLD_SIZE")?;
+    let mut size = launched.number(1..=MAX_RANKS)?;
+    let mut rank = needs(endpoints, "RANK")?.number(0..=size - 1)?;
+
+    if let Some(list) = variables.get("ASYNC_CCL_CLUSTER_SIZES") {
+        let sizes = list.value.split([',', ' ']).filter(|size| !size.is_empty());
+        let sizes = sizes.map(|size| size.parse().ok().filter(|it| (1..=MAX_RANKS).contains(it)));
+        let sizes = Option::<Vec<usize>>::from_iter(sizes)
+            .filter(|sizes| (1..=MAX_RANKS).contains(&sizes.iter().sum()))
+            .ok_or_else(|| {
+                list.refuse(format!("a list like `8,4`, of {MAX_RANKS} ranks at most"))
+            })?;
+        let cluster = needs(&list, "ASYNC_CCL_CLUSTER")?.number(0..=sizes.len() - 1)?;
+        if sizes[cluster] != size {
+            let wanted = format!("{}, which {} gives cluster {cluster}", sizes[cluster], list.name);
+            return Err(launched.refuse(wanted));
+        }
+        (rank, size) = (rank + sizes[..cluster].iter().sum::<usize>(), sizes.iter().sum());
+    }
+    Ok(Invitation::with_switch(Endpoints::new(&endpoints.value, &token.value), rank, size))
 }
 
 /// The variables of torchrun, which `async-ccl run` sets too.
@@ -129,6 +162,29 @@ mod tests {
             let error = master_with(name, value).unwrap_err();
             assert!(error.to_string().starts_with(&format!("{name} is `{value}`")), "{error}");
         }
+    }
+
+    #[test]
+    fn a_switch_takes_the_place_of_the_master_and_may_renumber_the_ranks() {
+        let switch = [GOOD[0], GOOD[1], ("ASYNC_CCL_SWITCH", "relay:1"), ("ASYNC_CCL_TOKEN", "t")];
+        let with = |sizes, cluster| {
+            let more = [("ASYNC_CCL_CLUSTER_SIZES", sizes), ("ASYNC_CCL_CLUSTER", cluster)];
+            let found = parse(&[&switch[..], &more].concat()).map_err(|error| error.to_string());
+            found.map(|it| it.map(|it| (it.rank, it.size, matches!(it.place, Place::Switch(_)))))
+        };
+        assert_eq!(with("", "7"), Ok(Some((1, 4, true))));
+        assert_eq!(with("2, 4,3,", "1"), Ok(Some((3, 9, true))));
+        for (sizes, cluster, start) in [
+            ("2,4", "0", "WORLD_SIZE is `4`"),
+            ("2,4", "2", "ASYNC_CCL_CLUSTER is `2`"),
+            ("2,4", "", "the environment has ASYNC_CCL_CLUSTER_SIZES but not ASYNC_CCL_CLUSTER"),
+            (",", "0", "ASYNC_CCL_CLUSTER_SIZES is"),
+            ("4,0", "0", "ASYNC_CCL_CLUSTER_SIZES is"),
+            ("4,1021", "0", "ASYNC_CCL_CLUSTER_SIZES is"),
+        ] {
+            assert!(with(sizes, cluster).unwrap_err().starts_with(start), "{sizes}, {cluster}");
+        }
+        assert!(parse(&switch[..3]).unwrap_err().to_string().ends_with("but not ASYNC_CCL_TOKEN"));
     }
 
     #[test]

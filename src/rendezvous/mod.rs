@@ -25,6 +25,7 @@ mod id;
 mod record;
 mod roll;
 mod store;
+mod switch;
 mod tcp;
 #[cfg(test)]
 mod tests;
@@ -43,11 +44,14 @@ use self::record::{Attempt, Claim, Layout, POLL, Token};
 use self::roll::Roll;
 pub use self::store::Store;
 use self::store::Supplied;
+pub(crate) use self::switch::Endpoints;
 pub use self::tcp::TcpStore;
+pub(crate) use self::tcp::{Desk, listen};
 use self::time::Backoff;
 pub(crate) use self::time::Deadline;
 use self::venue::{Place, Venue, unless_stuck};
 use crate::error::{Error, Result};
+use crate::transport::relay::Relay;
 
 /// The largest group.
 pub(crate) const MAX_RANKS: usize = 1024;
@@ -77,6 +81,10 @@ impl Invitation {
         Self { rank, size, place: Place::Supplied(Supplied(store)) }
     }
 
+    pub(crate) fn with_switch(endpoints: Endpoints, rank: usize, size: usize) -> Self {
+        Self { rank, size, place: Place::Switch(endpoints) }
+    }
+
     /// Waits until every rank has come. A group of one touches no network.
     pub(crate) async fn meet(self, deadline: Deadline) -> Result<Meeting> {
         self.meet_speaking(PROTOCOL_VERSION, deadline).await
@@ -91,6 +99,9 @@ impl Invitation {
             return Err(Error::invalid(format!(
                 "there is no rank {rank} in a group of {size}: ranks count from 0"
             )));
+        }
+        if let Place::Switch(endpoints) = &place {
+            endpoints.check()?;
         }
         let token = Token(random()?);
         if size == 1 {
@@ -150,6 +161,11 @@ impl Meeting {
     /// An address of this host that all ranks can reach: loopback if that will do.
     pub(crate) fn listen_ip(&self) -> IpAddr {
         self.listen_ip
+    }
+
+    /// The switch that the ranks met at, if they did.
+    pub(crate) fn relay(&self) -> Option<Arc<Relay>> {
+        self.venue.as_ref()?.relay.clone()
     }
 
     /// Gives every rank's card to every rank, in rank order. Call it once.

@@ -2,17 +2,19 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::UniqueId;
 use super::address::Master;
 use super::roll::Roll;
 use super::store::Supplied;
 use super::tcp::{Client, Server, keep_trying, serve_on_first};
 use super::time::{Backoff, Deadline, GRACE};
+use super::{Endpoints, UniqueId};
 use crate::error::{Error, ErrorKind, Result};
+use crate::transport::relay::Relay;
 
 /// Ranks with the same time limit reach their deadlines about this close together.
 const STAGGER: Duration = Duration::from_secs(1);
@@ -23,6 +25,7 @@ pub(super) enum Place {
     Master(Master),
     Id(UniqueId),
     Supplied(Supplied),
+    Switch(Endpoints),
 }
 
 /// This rank's access to the store. Values are never empty, so an empty one is a missing key.
@@ -32,6 +35,8 @@ pub(super) struct Venue {
     link: Link,
     /// The store at a [`Place::Master`], if this rank serves it.
     server: Option<Server>,
+    /// The way to a [`Place::Switch`].
+    pub(super) relay: Option<Arc<Relay>>,
 }
 
 #[derive(Debug)]
@@ -43,12 +48,17 @@ enum Link {
 impl Venue {
     /// Starts the store if that is this rank's job, and connects to it.
     pub(super) async fn enter(place: Place, rank: usize, deadline: Deadline) -> Result<Self> {
-        let mut server = None;
+        let (mut server, mut relay) = (None, None);
         let link = match &place {
             Place::Supplied(store) => Link::Supplied(store.clone(), Supplied::backoff()),
             Place::Id(id) => {
                 let client = timeout_at(deadline.at() + GRACE, id.connect()).await;
                 Link::Tcp(client.map_err(|_| silent(&place, deadline))??)
+            }
+            Place::Switch(endpoints) => {
+                let (found, client) = endpoints.connect(deadline).await?;
+                relay = Some(found);
+                Link::Tcp(client)
             }
             Place::Master(master) => {
                 let name = master.to_string();
@@ -63,7 +73,7 @@ impl Venue {
                 Link::Tcp(client.map_err(blame)?)
             }
         };
-        Ok(Self { place, link, server })
+        Ok(Self { place, link, server, relay })
     }
 
     /// The place, if a store that has gone from it may be followed by another.
@@ -175,6 +185,7 @@ impl std::fmt::Display for Place {
             Self::Master(master) => write!(f, "the store at {master}"),
             Self::Id(id) => write!(f, "the unique id's store at {}", id.address()),
             Self::Supplied(_) => f.write_str("the store"),
+            Self::Switch(_) => f.write_str("the switch"),
         }
     }
 }

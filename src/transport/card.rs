@@ -5,12 +5,14 @@ use std::mem::discriminant;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
+use futures::channel::oneshot;
 use serde::{Deserialize, Serialize};
 use socket2::{SockAddr, Socket, Type};
 
 use super::Transport;
+use super::relay::Relay;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Arena, Location};
 
@@ -39,6 +41,8 @@ pub(crate) struct Card {
     pub(super) tcp: SocketAddr,
     offers_shm: bool,
     insists_on_shm: bool,
+    /// Whether other clusters reach it through the job's switch alone.
+    is_behind_switch: bool,
 }
 
 /// Equal for ranks that can reach each other's abstract sockets and may share memory.
@@ -90,11 +94,16 @@ impl Card {
         (self.process, self.pid) == (other.process, other.pid)
     }
 
+    /// Whether the pair's link goes through the switch. Both come to the same answer.
+    pub(super) fn is_relayed_to(&self, other: &Self) -> bool {
+        (self.is_behind_switch || other.is_behind_switch) && !self.shares_cluster_with(other)
+    }
+
     /// Whether the pair uses shared memory. Both come to the same answer.
     pub(crate) fn shares_memory_with(&self, other: &Self) -> bool {
         let near = self.shares_process_with(other)
             || (self.machine.is_some() && self.machine == other.machine);
-        self.offers_shm && other.offers_shm && near
+        self.offers_shm && other.offers_shm && near && !self.is_relayed_to(other)
     }
 
     /// Checks that every rank can have the transport that it asked for.
@@ -102,6 +111,7 @@ impl Card {
         for (rank, card) in cards.iter().enumerate().filter(|(_, card)| card.insists_on_shm) {
             if let Some(peer) = cards.iter().position(|other| !card.shares_memory_with(other)) {
                 let why = match cards[peer].offers_shm {
+                    _ if card.is_relayed_to(&cards[peer]) => "is reached through the switch",
                     true => "is on another host, in another network namespace or of another user",
                     false => "asked for TCP or has no shared memory",
                 };
@@ -131,6 +141,8 @@ impl Card {
 pub(crate) struct Listener {
     pub(super) tcp: Option<Socket>,
     pub(super) unix: Option<Socket>,
+    /// The way to other clusters, and what shows this rank's presence there until it is dropped.
+    pub(super) relay: Option<(Arc<Relay>, oneshot::Sender<()>)>,
     card: Card,
 }
 
@@ -177,12 +189,20 @@ impl Listener {
             tcp: address,
             offers_shm,
             insists_on_shm: transport == Transport::Shm,
+            is_behind_switch: false,
         };
         let unix = (offers_shm && ip.is_some())
             .then(|| listen(SockAddr::unix(card.unix())?))
             .transpose()
             .map_err(failed)?;
-        Ok(Self { tcp, unix, card })
+        Ok(Self { tcp, unix, relay: None, card })
+    }
+
+    /// Has links to other clusters go through `relay`, if there is one.
+    pub(crate) fn behind(mut self, relay: Option<Arc<Relay>>) -> Self {
+        self.card.is_behind_switch = relay.is_some();
+        self.relay = relay.map(|relay| (relay.clone(), relay.attend(self.card.nonce)));
+        self
     }
 
     pub(crate) fn card(&self) -> &Card {

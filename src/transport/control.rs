@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Socket, TcpKeepalive};
 
+use super::relay::Runs;
 use super::socket::{read_some, silence, write_some};
 
 const MAX_MESSAGE: usize = 1 << 20;
@@ -31,6 +32,8 @@ pub(crate) struct Control {
     pub(crate) is_muted: bool,
     /// Why writing failed. The kernel reports an error only once, so a read may then see none.
     write_error: Option<io::Error>,
+    /// Set if the socket leads to a switch.
+    pub(super) runs: Option<Runs>,
 }
 
 /// How a control socket ended.
@@ -49,9 +52,7 @@ impl Control {
 
     /// Like [`new`](Self::new), and has the kernel keep in touch with the peer's.
     pub(super) fn over_tcp(socket: Socket) -> Self {
-        let probes = TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL);
-        // Without probes, a reset is less often taken for an exit, which is the safe side.
-        let _ = socket.set_tcp_keepalive(&probes.with_retries(PROBES));
+        keep_in_touch(&socket);
         Self::new(socket)
     }
 
@@ -89,18 +90,18 @@ impl Control {
 
     /// Appends the messages that have arrived. After a hang-up, the socket is gone.
     pub(crate) fn receive<M: DeserializeOwned>(&mut self, messages: &mut Vec<M>) -> Option<Hangup> {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-
         let read_error = self.read(messages).err()?;
-        let Self { socket, write_error, .. } = std::mem::take(self);
-        let is_close = |error: &io::Error| match error.kind() {
-            UnexpectedEof | BrokenPipe => true,
-            // A process that ends with unread input resets its connections. So does a kernel that
-            // hears of one that it has given up on, when a partition heals.
-            ConnectionReset => socket.as_deref().and_then(silence).is_none_or(|t| t < MAX_SILENCE),
-            _ => false,
+        let Self { socket, write_error, runs, .. } = std::mem::take(self);
+        let broken = match runs {
+            // The end of the socket itself says only that the switch has gone, or given up.
+            Some(runs) => (!runs.is_vouched).then(|| {
+                io::Error::other(format!("the connection to the switch has ended ({read_error})"))
+            }),
+            None => {
+                let mut errors = write_error.into_iter().chain([read_error]);
+                errors.find(|error| !is_close(error, socket.as_deref()))
+            }
         };
-        let broken = write_error.into_iter().chain([read_error]).find(|error| !is_close(error));
         Some(broken.map_or(Hangup::Closed, Hangup::Broken))
     }
 
@@ -112,10 +113,33 @@ impl Control {
             if received == 0 {
                 return Ok(());
             }
-            self.inbox.extend(&chunk[..received]);
+            match &mut self.runs {
+                Some(runs) => runs.unpack(&chunk[..received], &mut self.inbox),
+                None => self.inbox.extend(&chunk[..received]),
+            }
             let consumed = parse(&self.inbox, messages)?;
             self.inbox.drain(..consumed);
         }
+    }
+}
+
+/// Has the kernel keep in touch with the peer's, over TCP.
+pub(crate) fn keep_in_touch(socket: &Socket) {
+    let probes = TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL);
+    // Without probes, a reset is less often taken for an exit, which is the safe side.
+    let _ = socket.set_tcp_keepalive(&probes.with_retries(PROBES));
+}
+
+/// Whether `error` means that the other end has closed `socket`, or its process has ended.
+pub(crate) fn is_close(error: &io::Error, socket: Option<&Socket>) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+    match error.kind() {
+        UnexpectedEof | BrokenPipe => true,
+        // A process that ends with unread input resets its connections. So does a kernel that hears
+        // of one that it has given up on, when a partition heals.
+        ConnectionReset => socket.and_then(silence).is_none_or(|time| time < MAX_SILENCE),
+        _ => false,
     }
 }
 

@@ -8,6 +8,7 @@ use memmap2::{MmapMut, MmapRaw};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
+use super::relay::Runs;
 use super::ring::{Ring, Segment};
 use super::socket::Wire;
 use super::{Control, Lane, Remains};
@@ -75,6 +76,13 @@ impl Link {
         let [collectives, messages] =
             [collectives, messages].map(|socket| Lane::Tcp(Wire::new(socket, max_body)));
         Self { collectives, messages, control: Control::over_tcp(control), ..Self::closed() }
+    }
+
+    /// Like [`tcp`](Self::tcp), for sockets that lead to a switch.
+    pub(super) fn relayed(sockets: [Socket; 3], max_body: usize) -> Self {
+        let mut link = Self::tcp(sockets, max_body);
+        link.control.runs = Some(Runs::default());
+        link
     }
 
     fn lanes(&mut self) -> [&mut Lane; 2] {

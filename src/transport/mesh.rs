@@ -1,4 +1,4 @@
-//! Makes a link to every other rank. The higher rank of each pair dials.
+//! Makes a link to every other rank. The higher rank of each pair dials, or both dial the switch.
 
 use std::cmp::Ordering;
 use std::convert::Infallible;
@@ -16,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::handshake::{Hello, check_user, receive_files, send_files};
+use super::relay::{CONTROL, Plug, Relay};
 use super::ring::Segment;
 use super::{Card, Link, Listener};
 use crate::memory::{Arena, PeerArena, SharedFile};
@@ -43,14 +44,19 @@ impl Mesh<'_> {
     /// Returns a link, or why there is none, for every rank. The outer error is this rank's own.
     pub(crate) async fn connect(
         &self,
-        listener: Listener,
+        mut listener: Listener,
         deadline: Instant,
     ) -> io::Result<Vec<io::Result<Link>>> {
+        let (relay, _presence) = listener.relay.take().unzip();
+        let relay = relay.as_deref();
         let (lobbies, callers): (Vec<_>, Vec<_>) =
             self.cards.iter().map(|_| mpsc::unbounded()).unzip();
         let links = callers.into_iter().enumerate().map(|(peer, callers)| async move {
             let link = async {
                 match peer.cmp(&self.rank) {
+                    _ if self.cards[self.rank].is_relayed_to(&self.cards[peer]) => {
+                        self.meet_at(relay.ok_or(io::ErrorKind::NetworkUnreachable)?, peer).await
+                    }
                     Ordering::Less => self.dial(peer).await,
                     Ordering::Equal => Link::to_self(self.max_body),
                     Ordering::Greater => tokio::select! {
@@ -152,6 +158,13 @@ impl Mesh<'_> {
         send_files(&stream, &[rings.as_fd(), own_arena()?.as_fd()]).await?;
         let [arena] = receive_files(&stream).await?;
         self.shared_link(peer, stream, &rings, arena)
+    }
+
+    async fn meet_at(&self, relay: &Relay, peer: usize) -> io::Result<Link> {
+        let (from, to) = (self.cards[self.rank].nonce, self.cards[peer].nonce);
+        let open =
+            |socket| async move { tcp_socket(relay.plug_in(Plug { from, to, socket }).await?) };
+        Ok(Link::relayed(try_join3(open(CONTROL), open(1), open(2)).await?.into(), self.max_body))
     }
 
     async fn introduce(

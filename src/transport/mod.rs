@@ -7,6 +7,8 @@
 //! - a [`Control`] socket for rare, small messages that must not queue behind data. It also wakes
 //!   a sleeping peer, and its end tells that the peer has gone.
 //!
+//! Between clusters that met at a switch, all three are TCP sockets that it [relays](relay).
+//!
 //! Nothing here blocks once a link is made, and nothing knows what the frames mean.
 
 mod card;
@@ -15,6 +17,7 @@ mod handshake;
 mod lane;
 mod link;
 mod mesh;
+pub(crate) mod relay;
 mod remains;
 mod ring;
 mod signals;
@@ -25,7 +28,7 @@ use std::str::FromStr;
 use std::sync::atomic;
 
 pub(crate) use self::card::{Card, Listener};
-pub(crate) use self::control::{Control, Hangup};
+pub(crate) use self::control::{Control, Hangup, is_close, keep_in_touch};
 pub(crate) use self::lane::{Frame, Head, Lane, Opened, Taken};
 pub(crate) use self::link::{Interest, Link, Writer};
 pub(crate) use self::mesh::Mesh;

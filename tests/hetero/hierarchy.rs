@@ -1,9 +1,9 @@
 //! The layout, and the operations that go through it.
 
 use async_ccl::half::f16;
-use async_ccl::{Device, ErrorKind, Group, ReduceOp};
+use async_ccl::{Device, Element, ErrorKind, Group, ReduceOp};
 use suite::accelerator::{assert_sum, sum_ones};
-use suite::check::{assert_holds, check};
+use suite::check::{assert_holds, check, offers};
 use suite::collectives::calls;
 use suite::common::collective::Collective;
 use suite::common::collective::Form::{AllReduce, AllReduceInto, Broadcast, BroadcastInto};
@@ -75,6 +75,18 @@ fn more_chunks_than_slots_arrive_from_every_root() {
         let average =
             Collective { op: ReduceOp::Avg, ..Collective::new(AllReduce, 4, CHUNK / 2 + 9) };
         check::<f16>(world, memory, Values::Exact, &[average]).await;
+    });
+}
+
+#[test]
+fn a_cluster_reduces_on_the_host_what_its_library_cannot() {
+    target().run(&[layout!("xhx", Shm, OneThread)], async |world, memory| {
+        let offered = world.device().capabilities().supports_reduction(u64::TYPE, ReduceOp::Prod);
+        assert_eq!(offered, world.rank() == 1);
+        let len = (SLOTS + 1) * CHUNK / size_of::<u64>() + 3;
+        let product = Collective { op: ReduceOp::Prod, ..Collective::new(AllReduce, 3, len) };
+        assert!(offers::<u64>(world, &product));
+        check::<u64>(world, memory, Values::Exact, &[product]).await;
     });
 }
 

@@ -1,7 +1,12 @@
 //! Groups of several clusters, on the simulator.
 
+mod admission;
 mod failures;
 mod hierarchy;
+mod relay;
+mod switch;
+
+use std::process::Command;
 
 use async_ccl::{Device, Group, ReduceOp};
 use suite::Target;
@@ -10,7 +15,19 @@ use suite::common::memory::Origin;
 use suite::common::ranks::{Layout, Mode, Wire};
 use suite::simulator::Machine;
 
-const MACHINE: Machine = Machine::CUDA;
+/// Every vendor. BKCL reduces little here, so that its cluster often has to do so on the host.
+const MACHINE: Machine = Machine {
+    variants: &[],
+    libraries: &[
+        "libcuda.so.1",
+        "libnccl.so.2",
+        "libxpurt.so",
+        "libbkcl.so",
+        "libacl_rt.so",
+        "libhccl.so",
+    ],
+    variables: &[("SIM_BKCL_FEW_REDUCTIONS", "1")],
+};
 
 /// The device of `rank`, where `kinds` has a letter for each rank.
 fn device(kinds: &str, rank: usize) -> Device {
@@ -34,7 +51,7 @@ use layout;
 
 fn target() -> Target {
     let few_layouts = vec![layout!("cch", Shm, OneThread), layout!("hchc", Mixed, Processes)];
-    let more = [layout!("hc", Tcp, Threads)];
+    let more = [layout!("nxxnc", Tcp, Threads)];
     Target {
         all_layouts: [&few_layouts[..], &more].concat(),
         few_layouts,
@@ -44,6 +61,19 @@ fn target() -> Target {
 }
 
 suite::tests!(target());
+
+#[test]
+fn the_check_program_passes_on_a_mixed_group() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_async-ccl"));
+    command.args(["check", "--device", "cuda:0,xpu:1,npu:2,cpu,xpu:4,npu:5,cuda:6"]);
+    let output = MACHINE.install(&mut command).env_remove("RANK").output().unwrap();
+    let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(output.status.success(), "{report}");
+    for name in ["all_reduce", "broadcast", "deadline", "recovery", "lost rank"] {
+        let is_passed = |line: &str| line.contains(name) && line.contains("pass");
+        assert!(report.lines().any(is_passed), "{name} is missing from:\n{report}");
+    }
+}
 
 /// Recovers `group`, which must then have `size` ranks and be able to sum.
 async fn recover_and_sum(group: &mut Group, size: usize) {

@@ -70,11 +70,14 @@ impl Target {
 
     /// Runs all cases in turn, on one group for each of `layouts`.
     pub fn run_every_case(&self, layouts: &[Layout]) {
-        self.run(layouts, async |world, memory| {
-            for (_, _, case) in CASES {
-                case(world, memory).await;
-            }
-        });
+        self.run(layouts, every_case);
+    }
+}
+
+/// Runs all cases in turn on one rank.
+pub async fn every_case(world: &mut Group, memory: &Memory) {
+    for (_, _, case) in CASES {
+        case(world, memory).await;
     }
 }
 

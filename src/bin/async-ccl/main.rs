@@ -5,6 +5,7 @@ mod check;
 mod launch;
 mod placement;
 mod run;
+mod switch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -20,6 +21,7 @@ enum Command {
     Check(check::Args),
     #[command(hide = true)]
     Probe(placement::Probe),
+    Switch(switch::Args),
 }
 
 fn main() -> ExitCode {
@@ -28,6 +30,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::main(args),
         Command::Check(args) => check::main(args),
         Command::Probe(probe) => probe.main(),
+        Command::Switch(args) => switch::main(args),
     };
     outcome.unwrap_or_else(|error| {
         // There is nowhere left to report a failure to report.

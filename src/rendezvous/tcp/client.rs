@@ -49,11 +49,16 @@ impl Client {
         // connects to itself. That must neither pass for a server nor keep the server out.
         socket.set_reuseaddr(true)?;
         let stream = socket.connect(server).await?;
-        let local = stream.local_addr()?;
-        if local == stream.peer_addr()? {
+        if stream.local_addr()? == stream.peer_addr()? {
             SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
+        Self::over(stream).await
+    }
+
+    /// Greets the store at the other end of `stream`.
+    pub(in crate::rendezvous) async fn over(stream: TcpStream) -> io::Result<Self> {
+        let (local, server) = (stream.local_addr()?, stream.peer_addr()?);
         stream.set_nodelay(true)?;
         let mut client = Self { stream: BufReader::new(stream), local, server };
         client.send_and_confirm(Request::Validate(MAGIC)).await?;

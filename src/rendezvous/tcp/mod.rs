@@ -1,6 +1,7 @@
 //! PyTorch's TCPStore protocol, as client and server.
 
 mod client;
+mod desk;
 mod server;
 mod table;
 mod wire;
@@ -14,7 +15,9 @@ use tokio::sync::Mutex;
 use tokio::time::timeout_at;
 
 pub(super) use self::client::Client;
+pub(crate) use self::desk::Desk;
 pub(super) use self::server::Server;
+pub(crate) use self::server::listen;
 use super::Store;
 use super::time::{Backoff, Deadline};
 use crate::error::{Error, ErrorKind, Result};

@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::HANDSHAKE_TIME;
 use super::table::{Goal, Table, Value, Wait};
-use super::wire::{self, CANCELLED, MAGIC, NOT_READY, READY, Request, malformed};
+use super::wire::{self, CANCELLED, Limits, MAGIC, NOT_READY, READY, Request, malformed};
 use crate::runtime;
 
 const BACKLOG: i32 = 4096;
@@ -35,36 +35,21 @@ pub(in crate::rendezvous) struct Server {
     task: AbortHandle,
 }
 
-#[derive(Debug)]
-struct Shared {
+#[derive(Debug, Default)]
+pub(super) struct Shared {
     /// Here and not in the task, which is stopped only some time after the server is dropped.
     listener: Mutex<Option<TcpListener>>,
-    table: Mutex<Table>,
+    pub(super) table: Mutex<Table>,
     /// Each client that has shaken hands holds a receiver.
     clients: watch::Sender<()>,
 }
 
 impl Server {
-    /// Starts serving. The IPv6 wildcard address also takes IPv4 clients.
     pub(in crate::rendezvous) fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(false)?;
-        }
-        socket.set_reuse_address(true)?;
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(BACKLOG)?;
-
-        let runtime = runtime::handle().map_err(io::Error::other)?;
-        let _context = runtime.enter();
-        let listener = TcpListener::from_std(socket.into())?;
+        let listener = listen(address)?;
         let address = listener.local_addr()?;
-        let shared = Arc::new(Shared {
-            listener: Mutex::new(Some(listener)),
-            table: Mutex::default(),
-            clients: watch::Sender::new(()),
-        });
+        let shared = Arc::new(Shared { listener: Mutex::new(Some(listener)), ..Shared::default() });
+        let runtime = runtime::handle().map_err(io::Error::other)?;
         let task = runtime.spawn(accept(shared.clone())).abort_handle();
         Ok(Self { address, shared, task })
     }
@@ -100,6 +85,22 @@ impl Drop for Server {
     }
 }
 
+/// Listens on the crate's runtime. The IPv6 wildcard address also takes IPv4 clients.
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+
+    let runtime = runtime::handle().map_err(io::Error::other)?;
+    let _context = runtime.enter();
+    TcpListener::from_std(socket.into())
+}
+
 async fn accept(shared: Arc<Shared>) {
     let mut clients = JoinSet::new();
     loop {
@@ -115,7 +116,7 @@ async fn accept(shared: Arc<Shared>) {
             Ok((stream, peer)) => {
                 let shared = shared.clone();
                 clients.spawn(async move {
-                    if let Err(cause) = serve(stream, &shared).await {
+                    if let Err(cause) = serve(stream, &shared, Limits::PYTORCH, |_| Ok(())).await {
                         tracing::debug!(%peer, %cause, "the store dropped a client");
                     }
                 });
@@ -128,7 +129,13 @@ async fn accept(shared: Arc<Shared>) {
     }
 }
 
-async fn serve(mut stream: TcpStream, shared: &Shared) -> io::Result<()> {
+/// Serves one client, for as long as its requests keep within `limits` and `permit` lets them pass.
+pub(super) async fn serve(
+    mut stream: TcpStream,
+    shared: &Shared,
+    limits: Limits,
+    permit: impl Fn(&Request) -> io::Result<()>,
+) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let (mut greeting, mut expected) = ([0; 5], Vec::new());
     Request::Validate(MAGIC).write(&mut expected);
@@ -149,7 +156,9 @@ async fn serve(mut stream: TcpStream, shared: &Shared) -> io::Result<()> {
                 if input?.is_empty() {
                     return Ok(());
                 }
-                answer(Request::read(&mut reader).await?, &shared.table, &mut wait)?
+                let request = Request::read(&mut reader, limits).await?;
+                permit(&request)?;
+                answer(request, &shared.table, &mut wait)?
             }
         };
         for field in reply {

@@ -14,8 +14,19 @@ pub(super) const MAGIC: u32 = 0x3C85_F7CE;
 const MAX_KEY: usize = 8 << 10;
 pub(super) const MAX_VALUE: usize = 8 << 20;
 const MAX_KEYS: usize = 128 << 10;
-/// The keys and values of one request together.
 const MAX_REQUEST: usize = 64 << 20;
+
+/// The most in one request.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub(super) keys: usize,
+    /// Of its keys and values together.
+    pub(super) bytes: usize,
+}
+
+impl Limits {
+    pub(super) const PYTORCH: Self = Self { keys: MAX_KEYS, bytes: MAX_REQUEST };
+}
 
 /// `Check` found every key, or a `Wait` or `Barrier` is over.
 pub(super) const READY: u8 = 0;
@@ -51,9 +62,12 @@ pub(super) enum Request {
 }
 
 impl Request {
-    pub(super) async fn read(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
+    pub(super) async fn read(
+        source: &mut (impl AsyncRead + Unpin),
+        limits: Limits,
+    ) -> io::Result<Self> {
         let query = source.read_u8().await?;
-        let mut fields = Fields::new(source);
+        let mut fields = Fields { limits, ..Fields::new(source) };
         Ok(match query {
             0 => Self::Validate(fields.u32().await?),
             1 => Self::Set(fields.key().await?, fields.value().await?),
@@ -140,12 +154,13 @@ fn check(what: &str, number: u64, limit: usize) -> io::Result<usize> {
 /// Reads the fields of one request or reply.
 pub(super) struct Fields<'a, R> {
     source: &'a mut R,
+    limits: Limits,
     taken: usize,
 }
 
 impl<'a, R: AsyncRead + Unpin> Fields<'a, R> {
     pub(super) fn new(source: &'a mut R) -> Self {
-        Self { source, taken: 0 }
+        Self { source, limits: Limits::PYTORCH, taken: 0 }
     }
 
     pub(super) async fn u32(&mut self) -> io::Result<u32> {
@@ -166,7 +181,7 @@ impl<'a, R: AsyncRead + Unpin> Fields<'a, R> {
 
     async fn keys(&mut self) -> io::Result<Vec<Key>> {
         let mut keys = Vec::new();
-        for _ in 0..self.length("the number of keys", MAX_KEYS).await? {
+        for _ in 0..self.length("the number of keys", self.limits.keys).await? {
             keys.push(self.key().await?);
         }
         Ok(keys)
@@ -174,7 +189,7 @@ impl<'a, R: AsyncRead + Unpin> Fields<'a, R> {
 
     async fn pairs(&mut self) -> io::Result<Vec<(Key, Vec<u8>)>> {
         let mut pairs = Vec::new();
-        for _ in 0..self.length("the number of keys", MAX_KEYS).await? {
+        for _ in 0..self.length("the number of keys", self.limits.keys).await? {
             pairs.push((self.key().await?, self.value().await?));
         }
         Ok(pairs)
@@ -182,7 +197,8 @@ impl<'a, R: AsyncRead + Unpin> Fields<'a, R> {
 
     async fn blob(&mut self, what: &str, limit: usize) -> io::Result<Vec<u8>> {
         let length = self.length(what, limit).await?;
-        self.taken = check("the length of a message", (self.taken + length) as u64, MAX_REQUEST)?;
+        self.taken =
+            check("the length of a message", (self.taken + length) as u64, self.limits.bytes)?;
         let mut bytes = Vec::with_capacity(length.min(MAX_KEY));
         if (&mut *self.source).take(length as u64).read_to_end(&mut bytes).await? < length {
             return Err(io::ErrorKind::UnexpectedEof.into());
@@ -254,10 +270,13 @@ mod tests {
         for _ in 0..20_000 {
             let bytes = plausible_bytes(&mut rng);
             let mut rest = &bytes[..];
-            let Ok(request) = block_on(Request::read(&mut rest)) else { continue };
+            let Ok(request) = block_on(Request::read(&mut rest, Limits::PYTORCH)) else { continue };
             let used = &bytes[..bytes.len() - rest.len()];
             assert_eq!(encode(&request), used);
-            assert!(block_on(Request::read(&mut &used[..rng.usize(..used.len())])).is_err());
+            assert!(
+                block_on(Request::read(&mut &used[..rng.usize(..used.len())], Limits::PYTORCH))
+                    .is_err()
+            );
             queries_seen[usize::from(bytes[0])] = true;
         }
         assert_eq!(queries_seen, [true; 19]);
@@ -267,7 +286,8 @@ mod tests {
     fn a_request_is_limited_as_a_whole() {
         let pair = (b"key".to_vec(), vec![0; MAX_VALUE]);
         let bytes = encode(&Request::MultiSet(vec![pair; MAX_REQUEST / MAX_VALUE]));
-        let error = block_on(Request::read(&mut &bytes[..])).map(drop).unwrap_err();
+        let error =
+            block_on(Request::read(&mut &bytes[..], Limits::PYTORCH)).map(drop).unwrap_err();
         assert!(error.to_string().contains("the length of a message"), "{error}");
     }
 }

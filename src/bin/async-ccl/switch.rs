@@ -1,0 +1,72 @@
+//! `async-ccl switch`: the relay between clusters.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use async_ccl::Switch;
+use clap::builder::RangedU64ValueParser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+const TOKEN_VARIABLE: &str = "ASYNC_CCL_TOKEN";
+const MAX_TOKEN_FILE: u64 = 64 << 10;
+/// The descriptors that admitted connections leave for the program, and for turning others away.
+const SPARE_DESCRIPTORS: u64 = 64;
+
+/// Relay between clusters that cannot reach each other
+///
+/// Ranks dial out to it when ASYNC_CCL_SWITCH holds its address and ASYNC_CCL_TOKEN the same secret
+/// as here. It serves one job at a time, until it is ended by a signal.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Where to listen, such as 0.0.0.0:29600. Port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT")]
+    listen: String,
+
+    /// Read the job's secret from this file, and not from ASYNC_CCL_TOKEN
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
+    /// The most connections to admit at a time, if the limit on open files allows
+    #[arg(long, value_name = "N", default_value_t = Switch::DEFAULT_LIMIT)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 24))]
+    max_connections: usize,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let token = match &args.token_file {
+        Some(path) => read_token(path)
+            .with_context(|| format!("cannot read the token from {}", path.display()))?,
+        None => env::var_os(TOKEN_VARIABLE)
+            .with_context(|| {
+                format!("set {TOKEN_VARIABLE} to the job's secret, or give --token-file")
+            })?
+            .to_string_lossy()
+            .into_owned(),
+    };
+    let limit = args.max_connections.min(raise_descriptor_limit());
+    let switch = Switch::serve_at_most(args.listen.trim(), &token, limit)?;
+    writeln!(io::stdout(), "listening on {} for up to {limit} connections", switch.local_addr())?;
+    loop {
+        thread::park();
+    }
+}
+
+fn read_token(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_TOKEN_FILE + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_TOKEN_FILE, "it is longer than {MAX_TOKEN_FILE} bytes");
+    String::from_utf8(bytes).context("it is not UTF-8 text")
+}
+
+/// Returns how many connections then fit.
+fn raise_descriptor_limit() -> usize {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    // Some systems refuse their own hard limit.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    limit.saturating_sub(SPARE_DESCRIPTORS).max(1).try_into().unwrap_or(usize::MAX)
+}

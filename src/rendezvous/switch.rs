@@ -1,0 +1,120 @@
+//! Finding the switch that a job meets at.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::lookup_host;
+use tokio::time::{sleep, timeout, timeout_at};
+
+use super::address::Host;
+use super::tcp::Client;
+use super::time::{Backoff, Deadline};
+use crate::error::{Error, ErrorKind, Result};
+use crate::transport::relay::{Purpose, Relay, Token, as_refusal};
+
+/// How long one address has to answer before the next is tried.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+/// The longest pause between two passes over the list.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+/// Where a switch may be, best first.
+#[derive(Clone, Debug)]
+pub(crate) struct Endpoints {
+    list: Vec<String>,
+    token: Token,
+}
+
+impl Endpoints {
+    /// `list` is separated by commas, semicolons or space.
+    pub(crate) fn new(list: &str, token: &str) -> Self {
+        let list = list.split(|c: char| c.is_whitespace() || ",;".contains(c));
+        let list = list.filter(|endpoint| !endpoint.is_empty()).map(str::to_owned).collect();
+        Self { list, token: Token::new(token) }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let is_valid = |endpoint: &&String| {
+            let (host, port) = endpoint.rsplit_once(':').unwrap_or_default();
+            let is_clear = !host.contains(':') || host.starts_with('[');
+            is_clear && Host::parse(host).is_some() && matches!(port.parse(), Ok(1..=u16::MAX))
+        };
+        match self.list.iter().find(|endpoint| !is_valid(endpoint)) {
+            Some(bad) => Err(Error::invalid(format!(
+                "the switch's endpoint `{bad}` is not a host and a port, as in `relay:29600` or \
+                 `[::1]:29600`"
+            ))),
+            None if self.list.is_empty() => Err(Error::invalid("the switch has no endpoint")),
+            None => self.token.check(),
+        }
+    }
+
+    /// Connects to the store of the first switch that admits this rank, waiting for one to start.
+    pub(super) async fn connect(&self, deadline: Deadline) -> Result<(Arc<Relay>, Client)> {
+        let mut obstacles = Vec::from_iter(self.list.iter().map(|_| silence()));
+        let passes = async {
+            let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+            loop {
+                for (endpoint, obstacle) in self.list.iter().zip(&mut obstacles) {
+                    match self.try_endpoint(endpoint).await {
+                        Ok(connected) => return Ok(connected),
+                        Err(cause) => *obstacle = cause,
+                    }
+                }
+                match obstacles.iter().find_map(as_refusal) {
+                    Some(refusal) => return Err(refusal.kind()),
+                    None => sleep(backoff.pause()).await,
+                }
+            }
+        };
+        let outcome = timeout_at(deadline.at(), passes).await;
+        outcome.unwrap_or(Err(ErrorKind::DeadlineExceeded)).map_err(|kind| {
+            let tried = self.list.iter().zip(&obstacles);
+            let tried = Vec::from_iter(tried.map(|(at, obstacle)| format!("at {at}, {obstacle}")));
+            let what = match kind {
+                ErrorKind::DeadlineExceeded => {
+                    format!("reach the switch within {:?}", deadline.length())
+                }
+                _ => "use the switch".into(),
+            };
+            Error::new(kind, format!("cannot {what}: {}", tried.join("; ")))
+        })
+    }
+
+    async fn try_endpoint(&self, endpoint: &str) -> io::Result<(Arc<Relay>, Client)> {
+        let mut obstacle = io::Error::other("the name has no address");
+        for address in timeout(ANSWER_TIME, lookup_host(endpoint)).await?? {
+            let relay = Relay { address, token: self.token.clone() };
+            let connect = async { Client::over(relay.knock(Purpose::Store).await?).await };
+            match timeout(ANSWER_TIME, connect).await.unwrap_or_else(|_| Err(silence())) {
+                Ok(client) => return Ok((Arc::new(relay), client)),
+                Err(cause) if as_refusal(&cause).is_some() => return Err(cause),
+                Err(cause) => obstacle = cause,
+            }
+        }
+        Err(obstacle)
+    }
+}
+
+fn silence() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "it does not answer")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_are_read_as_people_write_them() {
+        let endpoints = Endpoints::new(" a.example:1, [::1]:2;127.0.0.1:3\r\n", "secret");
+        assert_eq!(endpoints.list, ["a.example:1", "[::1]:2", "127.0.0.1:3"]);
+        assert!(endpoints.check().is_ok() && !format!("{endpoints:?}").contains("secret"));
+
+        for bad in ["relay", "relay:0", "relay:65536", ":1", "::1", "http://relay:1"] {
+            let error = Endpoints::new(&format!("a:1,{bad}"), "secret").check().unwrap_err();
+            assert!(error.to_string().contains(&format!("`{bad}`")), "{error}");
+        }
+        assert!(Endpoints::new(",", "secret").check().is_err());
+        assert!(Endpoints::new("a:1", " \n").check().is_err());
+    }
+}

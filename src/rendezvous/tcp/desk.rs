@@ -1,0 +1,110 @@
+//! The store inside a switch. It does only what a meeting needs, within bounded memory.
+
+use std::io;
+
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+
+use super::server::{Shared, serve};
+use super::wire::{Limits, Request, malformed};
+use crate::rendezvous::MAX_RANKS;
+
+const MAX_CLIENTS: usize = 2 * MAX_RANKS;
+/// Twice what a meeting of the largest group asks for.
+const REQUEST: Limits = Limits { keys: 2 * MAX_RANKS, bytes: 128 << 10 };
+/// What may be written before the store is next emptied: some 60 meetings of the largest group.
+const WRITTEN: Limits = Limits { keys: 256 << 10, bytes: 64 << 20 };
+
+/// See the [module](self). It is emptied whenever its last client leaves.
+pub(crate) struct Desk {
+    store: Shared,
+    seats: Semaphore,
+    written: Mutex<Written>,
+}
+
+#[derive(Default)]
+struct Written {
+    keys: usize,
+    bytes: usize,
+}
+
+impl Desk {
+    pub(crate) fn new() -> Self {
+        let seats = Semaphore::new(MAX_CLIENTS);
+        Self { store: Shared::default(), seats, written: Mutex::default() }
+    }
+
+    /// Serves one client until it leaves or passes a limit.
+    pub(crate) async fn serve(&self, stream: TcpStream) {
+        let Ok(seat) = self.seats.try_acquire() else { return };
+        if let Err(cause) = serve(stream, &self.store, REQUEST, |it| self.permit(it)).await {
+            tracing::debug!(%cause, "the switch's store dropped a client");
+        }
+        drop(seat);
+        if self.seats.available_permits() == MAX_CLIENTS {
+            (*self.store.table.lock(), *self.written.lock()) = Default::default();
+        }
+    }
+
+    fn permit(&self, request: &Request) -> io::Result<()> {
+        match request {
+            Request::Set(key, value) => {
+                let mut written = self.written.lock();
+                let (keys, bytes) = (written.keys + 1, written.bytes + key.len() + value.len());
+                if keys > WRITTEN.keys || bytes > WRITTEN.bytes {
+                    return Err(malformed("the store is full"));
+                }
+                *written = Written { keys, bytes };
+                Ok(())
+            }
+            Request::MultiGet(_) | Request::Wait(_) | Request::CancelWait | Request::Ping(_) => {
+                Ok(())
+            }
+            _ => Err(malformed("no meeting makes such a request")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::super::Client;
+    use super::super::server::listen;
+    use super::*;
+    use crate::runtime;
+
+    #[test]
+    fn clients_are_dropped_at_the_limits_and_the_last_one_empties_the_store() {
+        let test = async {
+            let (desk, listener) = (Arc::new(Desk::new()), listen(([127, 0, 0, 1], 0).into())?);
+            let connect = async || {
+                let stream = TcpStream::connect(listener.local_addr()?).await?;
+                let (desk, (accepted, _)) = (desk.clone(), listener.accept().await?);
+                let served = tokio::spawn(async move { desk.serve(accepted).await });
+                io::Result::Ok((Client::over(stream).await?, served))
+            };
+            let (mut keeper, kept) = connect().await?;
+            let (value, key) = (vec![1; REQUEST.bytes - 2], ["k".to_owned()]);
+
+            assert!(connect().await?.0.set("kk", &value).await.is_err());
+            assert!(
+                connect().await?.0.get_many(&vec![String::new(); REQUEST.keys + 1]).await.is_err()
+            );
+            assert!(connect().await?.0.get("k").await.is_err());
+            for _ in 0..WRITTEN.bytes / REQUEST.bytes {
+                keeper.set("k", &value).await?;
+            }
+            assert!(connect().await?.0.set("k", b"more").await.is_err());
+            assert!(keeper.get_many(&key).await? == [value]);
+
+            drop(keeper);
+            kept.await?;
+            let (mut next, _) = connect().await?;
+            assert!(next.get_many(&key).await?[0].is_empty());
+            next.set("k", b"more").await
+        };
+        runtime::block_on(runtime::run(async { Ok(test.await) })).unwrap().unwrap();
+    }
+}

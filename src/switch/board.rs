@@ -1,0 +1,68 @@
+//! Where the two ends of a socket find each other.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+use super::Line;
+use crate::transport::relay::{DESERTED, Plug};
+
+/// How often an end that waits looks whether its peer is still there.
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// A rank begins to show its presence before any peer has its card. This is how late that may be.
+const PRESENCE_TIME: Duration = Duration::from_secs(10);
+
+/// Each entry belongs to an open connection, so the limit on those bounds it.
+#[derive(Default)]
+pub(super) struct Board {
+    present: Mutex<HashSet<u128>>,
+    waiting: Mutex<HashMap<Plug, oneshot::Sender<Line>>>,
+}
+
+impl Board {
+    /// Counts `rank` as present until it hangs up.
+    pub(super) async fn attend(&self, rank: u128, mut line: Line) {
+        self.present.lock().insert(rank);
+        drop(line.stream.read_u8().await);
+        self.present.lock().remove(&rank);
+    }
+
+    /// Returns both ends to the one that came first.
+    pub(super) async fn pair(&self, plug: Plug, mut line: Line) -> Option<[Line; 2]> {
+        let (sender, partner) = oneshot::channel();
+        {
+            let mut waiting = self.waiting.lock();
+            if let Some(first) = waiting.remove(&Plug { from: plug.to, to: plug.from, ..plug }) {
+                // If that has just given up, this end is dropped with it.
+                drop(first.send(line));
+                return None;
+            }
+            waiting.insert(plug, sender);
+        }
+        tokio::select! {
+            biased;
+            partner = partner => return Some([line, partner.ok()?]),
+            // It has hung up, or speaks out of turn.
+            _ = line.stream.read_u8() => {}
+            () = self.outlive(plug.to) => {}
+        }
+        self.waiting.lock().remove(&plug);
+        drop(line.stream.write_u8(DESERTED).await);
+        None
+    }
+
+    /// Returns when `rank` has died or given up.
+    async fn outlive(&self, rank: u128) {
+        let (start, is_present) = (Instant::now(), || self.present.lock().contains(&rank));
+        while !is_present() && start.elapsed() < PRESENCE_TIME {
+            sleep(LOOK_INTERVAL).await;
+        }
+        while is_present() {
+            sleep(LOOK_INTERVAL).await;
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The switch: a relay for clusters that can only dial out.
+//!
+//! It knows nothing of groups or collectives. A connection that proves the token is one of three
+//! things: a client of the store in which ranks meet; a rank's sign of life while it makes its
+//! links; or one end of a socket, which the [`board`] pairs with the other for [`splice`] to join.
+//! Each has a task of its own, so whoever is slow or silent delays nobody else.
+
+mod board;
+mod splice;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use self::board::Board;
+use crate::error::{Error, Result};
+use crate::rendezvous::{Desk, listen};
+use crate::runtime;
+use crate::transport::keep_in_touch;
+use crate::transport::relay::{Door, Purpose, Token, Verdict};
+
+/// How long a caller has to prove the token.
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+/// The most callers that have yet to. One more takes the place of the oldest.
+const MAX_CALLERS: usize = 4096;
+/// The pause after a failed `accept` that dropping a caller cannot mend.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+
+/// A relay through which clusters that cannot reach each other form one group. It is what
+/// `async-ccl switch` runs.
+///
+/// ```
+/// # use async_ccl::{Device, Group, ReduceOp, Switch};
+/// let switch = Switch::serve("127.0.0.1:0", "a long random secret")?;
+/// let ranks = [0, 1].map(|rank| {
+///     let builder = Group::builder().cluster(rank as u32);
+///     let builder = builder.switch([switch.local_addr()], "a long random secret", rank, 2);
+///     std::thread::spawn(move || {
+///         let (mut world, mut count) = (builder.blocking_join(&Device::host())?, [1u32]);
+///         world.blocking_all_reduce(&mut count, ReduceOp::Sum).map(|()| count)
+///     })
+/// });
+/// for rank in ranks {
+///     assert_eq!(rank.join().unwrap()?, [2]);
+/// }
+/// # Ok::<(), async_ccl::Error>(())
+/// ```
+///
+/// It serves one job at a time, and admits only those who hold that job's token. The token is never
+/// sent, but what follows is neither encrypted nor signed. Dropping the switch ends its connections,
+/// which is an error on every rank.
+#[derive(Debug)]
+pub struct Switch {
+    address: SocketAddr,
+    task: AbortHandle,
+}
+
+impl Switch {
+    /// How many connections [`serve`](Self::serve) admits.
+    pub const DEFAULT_LIMIT: usize = 1 << 16;
+
+    /// Serves on `address`, in the background. Port 0 picks a free port.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidArgument` if the token is blank or the address does not resolve, and `Unavailable`
+    /// if the address is in use or is not this host's.
+    pub fn serve(address: impl ToSocketAddrs, token: &str) -> Result<Self> {
+        Self::serve_at_most(address, token, Self::DEFAULT_LIMIT)
+    }
+
+    /// Like [`serve`](Self::serve), for at most `limit` connections at a time.
+    ///
+    /// A group takes six for each pair of ranks in different clusters, six more for each pair of
+    /// clusters, and up to three for each rank while it forms.
+    pub fn serve_at_most(address: impl ToSocketAddrs, token: &str, limit: usize) -> Result<Self> {
+        let token = Token::new(token);
+        token.check()?;
+        if !(1..=Semaphore::MAX_PERMITS).contains(&limit) {
+            return Err(Error::invalid(format!(
+                "a switch cannot be limited to {limit} connections"
+            )));
+        }
+        let address = address.to_socket_addrs().ok().and_then(Iterator::min).ok_or_else(|| {
+            Error::invalid(
+                "the switch's address is not a known host and a port, as in `node0:29600`",
+            )
+        })?;
+        let failed = |cause| Error::os(format_args!("serve the switch on {address}"), cause);
+        let listener = listen(address).map_err(failed)?;
+        let address = listener.local_addr().map_err(failed)?;
+        let (seats, desk, board) = (Arc::new(Semaphore::new(limit)), Desk::new(), Board::default());
+        let shared = Arc::new(Shared { token, seats, desk, board });
+        let task = runtime::handle()?.spawn(accept(listener, shared, limit.min(MAX_CALLERS)));
+        Ok(Self { address, task: task.abort_handle() })
+    }
+
+    /// The address that it serves on, with the port that it really has.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+}
+
+impl Drop for Switch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+struct Shared {
+    token: Token,
+    seats: Arc<Semaphore>,
+    desk: Desk,
+    board: Board,
+}
+
+/// A connection that has been admitted.
+struct Line {
+    stream: TcpStream,
+    _seat: OwnedSemaphorePermit,
+}
+
+async fn accept(listener: TcpListener, shared: Arc<Shared>, max_callers: usize) {
+    // Those who have yet to prove the token, oldest first. Dropping a sender turns one away.
+    let (mut callers, mut count) = (BTreeMap::new(), 0u64);
+    let (mut greetings, mut lines) = (JoinSet::new(), JoinSet::new());
+    loop {
+        tokio::select! {
+            biased;
+            Some(_) = lines.join_next() => {}
+            Some(Ok((number, admitted))) = greetings.join_next() => {
+                callers.remove(&number);
+                if let Some((line, purpose)) = admitted {
+                    lines.spawn(shared.clone().serve(line, purpose));
+                }
+            }
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => {
+                    if callers.len() == max_callers {
+                        callers.pop_first();
+                    }
+                    let (shared, (place, turned_away)) = (shared.clone(), oneshot::channel());
+                    count += 1;
+                    callers.insert(count, place);
+                    greetings.spawn(async move { (count, shared.greet(stream, turned_away).await) });
+                }
+                Err(cause) => {
+                    // Usually descriptors have run out.
+                    tracing::warn!(%cause, "the switch cannot accept a connection");
+                    match callers.pop_first() {
+                        Some(oldest) => drop(oldest),
+                        None => sleep(ACCEPT_PAUSE).await,
+                    }
+                    tokio::task::yield_now().await;
+                }
+            },
+        }
+    }
+}
+
+impl Shared {
+    async fn greet(
+        &self,
+        stream: TcpStream,
+        turned_away: oneshot::Receiver<()>,
+    ) -> Option<(Line, Purpose)> {
+        let peer = stream.peer_addr().ok();
+        let admitted = tokio::select! {
+            biased;
+            admitted = timeout(HANDSHAKE_TIME, self.admit(stream)) => {
+                admitted.unwrap_or_else(|elapsed| Err(elapsed.into()))
+            }
+            _ = turned_away => Err(io::Error::other("too many callers have come since")),
+        };
+        admitted
+            .inspect_err(|cause| tracing::debug!(?peer, %cause, "the switch dropped a caller"))
+            .ok()
+    }
+
+    async fn admit(&self, mut stream: TcpStream) -> io::Result<(Line, Purpose)> {
+        stream.set_nodelay(true)?;
+        let mut door = Door::new(&mut stream, &self.token);
+        let purpose = door.challenge().await?;
+        let Ok(_seat) = self.seats.clone().try_acquire_owned() else {
+            door.verdict(Verdict::Full).await?;
+            return Err(io::Error::other("there is no room for it"));
+        };
+        door.verdict(Verdict::Admitted).await?;
+        keep_in_touch(&SockRef::from(&stream));
+        Ok((Line { stream, _seat }, purpose))
+    }
+
+    async fn serve(self: Arc<Self>, line: Line, purpose: Purpose) {
+        match purpose {
+            Purpose::Store => self.desk.serve(line.stream).await,
+            Purpose::Presence(rank) => self.board.attend(rank, line).await,
+            Purpose::Link(plug) => {
+                if let Some(ends) = self.board.pair(plug, line).await {
+                    splice::join(ends, plug.socket).await;
+                }
+            }
+        }
+    }
+}

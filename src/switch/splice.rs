@@ -1,0 +1,85 @@
+//! Passes bytes between two connections.
+//!
+//! Each direction reads only when its last bytes have been written. So it holds one buffer at most,
+//! and a reader that falls behind holds up its own sender alone, by TCP's flow control.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use socket2::SockRef;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::task::coop::consume_budget;
+
+use super::Line;
+use crate::transport::is_close;
+use crate::transport::relay::{CONTROL, PAIRED, VOUCHER, to_runs};
+
+/// The most bytes that one direction holds. An idle one holds none.
+const BUFFER: usize = 64 << 10;
+
+/// Joins the two ends of a link's `socket`, until both have ended.
+pub(super) async fn join([mut a, mut b]: [Line; 2], socket: u8) {
+    let ((from_a, to_a), (from_b, to_b)) = (a.stream.split(), b.stream.split());
+    let (a, b, is_control) = (Health::default(), Health::default(), socket == CONTROL);
+    tokio::join!(
+        pump((from_a, &a), (to_b, &b), is_control),
+        pump((from_b, &b), (to_a, &a), is_control)
+    );
+}
+
+/// Whether a connection has failed in a way that leaves its rank's fate unknown. The kernel tells
+/// only one of the two directions.
+#[derive(Default)]
+struct Health {
+    is_broken: AtomicBool,
+}
+
+impl Health {
+    fn note(&self, error: &io::Error, stream: &TcpStream) {
+        self.is_broken.fetch_or(!is_close(error, Some(&SockRef::from(stream))), Relaxed);
+    }
+}
+
+async fn pump(
+    (from, sender): (ReadHalf<'_>, &Health),
+    (mut to, receiver): (WriteHalf<'_>, &Health),
+    is_control: bool,
+) {
+    let mut write = async |bytes: &[u8]| {
+        to.write_all(bytes).await.inspect_err(|error| receiver.note(error, to.as_ref())).is_ok()
+    };
+    // Input is read to its end even if nobody takes it. Closing a socket before that would reset it,
+    // and throw away what is on its way out.
+    let mut is_taken = write(&[PAIRED]).await;
+    loop {
+        match read(&from).await {
+            Ok(bytes) if bytes.is_empty() => break,
+            Ok(bytes) => {
+                let bytes = if is_control { to_runs(&{ bytes }) } else { bytes };
+                is_taken = is_taken && write(&bytes).await;
+            }
+            Err(error) => break sender.note(&error, from.as_ref()),
+        }
+    }
+    if is_control && is_taken && !sender.is_broken.load(Relaxed) {
+        write(&VOUCHER).await;
+    }
+    // It fails only if the connection is already over.
+    drop(to.shutdown().await);
+}
+
+/// Returns no bytes at the end of the stream.
+async fn read(from: &ReadHalf<'_>) -> io::Result<Vec<u8>> {
+    consume_budget().await;
+    loop {
+        from.readable().await?;
+        let mut bytes = Vec::with_capacity(BUFFER);
+        match from.try_read_buf(&mut bytes) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            result => return result.map(|_| bytes),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! How a connection to a switch begins. Each side proves that it holds the token, which is never
+//! sent.
+//!
+//! | From | Bytes |
+//! |---|---|
+//! | the rank | `ACCLRANK`, its protocol version as a `u16`, and 16 random bytes |
+//! | the switch | `ACCLSWCH` and the same of its own. These two steps are alike in all versions |
+//! | the rank | Its [`Purpose`], and the proof of all that so far |
+//! | the switch | Its [`Verdict`], and the proof of all that so far |
+//!
+//! A proof is an HMAC-SHA256 under the token. The switch gives none to a stranger, who could
+//! otherwise guess at the token in private.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use hmac::{Hmac, KeyInit, Mac};
+use sha2::Sha256;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use crate::error::{Error, ErrorKind, Result};
+
+const VERSION: u16 = 1;
+const RANK: [u8; 8] = *b"ACCLRANK";
+const SWITCH: [u8; 8] = *b"ACCLSWCH";
+
+type Proof = [u8; 32];
+
+/// The secret of one job.
+#[derive(Clone)]
+pub(crate) struct Token(Arc<str>);
+
+impl Token {
+    /// Space around it does not count, as a file often ends with a newline.
+    pub(crate) fn new(text: &str) -> Self {
+        Self(text.trim_start_matches('\u{feff}').trim().into())
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        match self.0.is_empty() {
+            true => Err(Error::invalid("the switch's token is empty")),
+            false => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}
+
+/// What a connection is for. Ranks go by the nonces on their cards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// It goes on in the store's protocol.
+    Store,
+    /// It stays silent, and ends when this rank will make no more links.
+    Presence(u128),
+    /// The switch answers [`PAIRED`](super::PAIRED) once the peer has come too, and from then on
+    /// passes bytes between them.
+    Link(Plug),
+}
+
+/// One end of one of a link's sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Plug {
+    pub(crate) from: u128,
+    pub(crate) to: u128,
+    pub(crate) socket: u8,
+}
+
+impl Purpose {
+    const BYTES: usize = 34;
+
+    fn encode(self) -> Vec<u8> {
+        let (kind, Plug { from, to, socket }) = match self {
+            Self::Store => (0, Plug { from: 0, to: 0, socket: 0 }),
+            Self::Presence(from) => (1, Plug { from, to: 0, socket: 0 }),
+            Self::Link(plug) => (2, plug),
+        };
+        [&[kind, socket][..], &from.to_le_bytes(), &to.to_le_bytes()].concat()
+    }
+
+    fn decode([kind, socket, ranks @ ..]: [u8; Self::BYTES]) -> Option<Self> {
+        let [from, to] = bytemuck::cast::<_, [[u8; 16]; 2]>(ranks).map(u128::from_le_bytes);
+        [Self::Store, Self::Presence(from), Self::Link(Plug { from, to, socket })]
+            .get(usize::from(kind))
+            .copied()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Admitted = 0,
+    /// Its proof is zeros.
+    Denied = 1,
+    Full = 2,
+}
+
+/// An answer that trying again will not change. It travels inside an [`io::Error`].
+fn refusal(kind: ErrorKind, why: impl Into<String>) -> io::Error {
+    io::Error::other(Error::new(kind, why))
+}
+
+/// The refusal in `error`, if it is one.
+pub(crate) fn as_refusal(error: &io::Error) -> Option<&Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+/// One side of a handshake, with all that has been said in it.
+pub(crate) struct Door<'a> {
+    stream: &'a mut TcpStream,
+    said: Hmac<Sha256>,
+}
+
+impl<'a> Door<'a> {
+    pub(crate) fn new(stream: &'a mut TcpStream, token: &Token) -> Self {
+        let said = Hmac::new_from_slice(token.0.as_bytes()).expect("HMAC takes any key");
+        Self { stream, said }
+    }
+
+    /// The rank's side.
+    pub(super) async fn knock(mut self, purpose: Purpose) -> io::Result<()> {
+        self.greet(RANK).await?;
+        let version = self.hear_greeting(SWITCH, "it is not an async-ccl switch").await?;
+        if version != VERSION {
+            let why =
+                format!("it speaks version {version} of the protocol, and this rank {VERSION}");
+            return Err(refusal(ErrorKind::Mismatch, why));
+        }
+        self.prove(&purpose.encode()).await?;
+        match self.hear_proven().await? {
+            ([verdict], true) if verdict == Verdict::Admitted as u8 => Ok(()),
+            ([verdict], true) if verdict == Verdict::Full as u8 => {
+                Err(refusal(ErrorKind::Unavailable, "it has reached its limit of connections"))
+            }
+            _ => Err(refusal(ErrorKind::InvalidArgument, "its token is not this rank's")),
+        }
+    }
+
+    /// The switch's side, up to the [`verdict`](Self::verdict) for one who holds the token.
+    pub(crate) async fn challenge(&mut self) -> io::Result<Purpose> {
+        let version = self.hear_greeting(RANK, "it is not an async-ccl rank").await?;
+        self.greet(SWITCH).await?;
+        if version != VERSION {
+            return Err(io::Error::other(format!("it speaks version {version} of the protocol")));
+        }
+        let (purpose, is_proven) = self.hear_proven().await?;
+        if !is_proven {
+            self.stream
+                .write_all(&[&[Verdict::Denied as u8][..], &Proof::default()].concat())
+                .await?;
+            return Err(io::Error::other("it does not hold the token"));
+        }
+        Purpose::decode(purpose).ok_or_else(|| io::Error::other("its purpose is unknown"))
+    }
+
+    pub(crate) async fn verdict(mut self, verdict: Verdict) -> io::Result<()> {
+        self.prove(&[verdict as u8]).await
+    }
+
+    async fn greet(&mut self, magic: [u8; 8]) -> io::Result<()> {
+        let mut nonce = [0; 16];
+        getrandom::fill(&mut nonce).map_err(|cause| io::Error::other(cause.to_string()))?;
+        let greeting = [&magic[..], &VERSION.to_le_bytes(), &nonce].concat();
+        self.said.update(&greeting);
+        self.stream.write_all(&greeting).await
+    }
+
+    /// Returns the other side's version.
+    async fn hear_greeting(&mut self, magic: [u8; 8], otherwise: &str) -> io::Result<u16> {
+        if self.hear().await? != magic {
+            return Err(io::Error::other(otherwise));
+        }
+        let [low, high, ..] = self.hear::<18>().await?;
+        Ok(u16::from_le_bytes([low, high]))
+    }
+
+    async fn hear<const N: usize>(&mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.stream.read_exact(&mut bytes).await?;
+        self.said.update(&bytes);
+        Ok(bytes)
+    }
+
+    async fn prove(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.said.update(bytes);
+        let proof = self.said.clone().finalize().into_bytes();
+        self.stream.write_all(&[bytes, &proof].concat()).await
+    }
+
+    /// Returns some bytes, and whether the proof after them holds.
+    async fn hear_proven<const N: usize>(&mut self) -> io::Result<([u8; N], bool)> {
+        let (bytes, mut proof) = (self.hear().await?, Proof::default());
+        self.stream.read_exact(&mut proof).await?;
+        Ok((bytes, self.said.clone().verify_slice(&proof).is_ok()))
+    }
+}

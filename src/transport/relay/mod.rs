@@ -1,0 +1,150 @@
+//! A rank's side of links that go through a switch.
+//!
+//! Both ranks dial the switch once for each of the link's sockets, and it joins the pairs. Lanes
+//! pass unchanged. But the end of a control socket means that the peer has exited, and here it could
+//! be the switch that has. So the switch sends that socket's bytes in *runs*, each after one byte of
+//! length, and vouches for the peer's end with a run of none.
+
+mod door;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::time::sleep;
+
+pub(crate) use self::door::{Door, Plug, Purpose, Token, Verdict, as_refusal};
+use crate::runtime;
+
+/// The switch's word to each end of a socket that it has joined.
+pub(crate) const PAIRED: u8 = 0;
+/// Its word to one whose peer will not come.
+pub(crate) const DESERTED: u8 = 1;
+/// Which of a link's sockets is the control socket.
+pub(crate) const CONTROL: u8 = 0;
+
+/// How often a rank dials a switch that hangs up during the handshake, as a crowded one does.
+const ATTEMPTS: u32 = 16;
+const PAUSE: Duration = Duration::from_millis(20);
+
+/// The way to a job's switch.
+#[derive(Debug)]
+pub(crate) struct Relay {
+    pub(crate) address: SocketAddr,
+    pub(crate) token: Token,
+}
+
+impl Relay {
+    /// Dials once.
+    pub(crate) async fn knock(&self, purpose: Purpose) -> io::Result<TcpStream> {
+        let mut stream = TcpStream::connect(self.address).await?;
+        stream.set_nodelay(true)?;
+        Door::new(&mut stream, &self.token).knock(purpose).await?;
+        Ok(stream)
+    }
+
+    async fn dial(&self, purpose: Purpose) -> io::Result<TcpStream> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+        for attempt in 1..ATTEMPTS {
+            match self.knock(purpose).await {
+                Err(it) if matches!(it.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) => {
+                    sleep(attempt * PAUSE).await
+                }
+                outcome => return outcome,
+            }
+        }
+        self.knock(purpose).await
+    }
+
+    /// Returns one of a link's sockets, once the peer has dialled for its other end.
+    pub(super) async fn plug_in(&self, plug: Plug) -> io::Result<TcpStream> {
+        let answered = async {
+            let mut stream = self.dial(Purpose::Link(plug)).await?;
+            stream.read_u8().await.map(|answer| (stream, answer))
+        };
+        match answered.await {
+            Ok((stream, PAIRED)) => Ok(stream),
+            Ok(_) => Err(io::Error::other("it has left the switch")),
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => Err(cause),
+            Err(cause) => {
+                let message = format!("cannot use the switch at {}: {cause}", self.address);
+                Err(match as_refusal(&cause) {
+                    Some(refusal) => io::Error::other(refusal.reworded(refusal.kind(), message)),
+                    None => io::Error::other(message),
+                })
+            }
+        }
+    }
+
+    /// Tells the switch that `rank` may yet make links, until the result is dropped.
+    pub(super) fn attend(self: Arc<Self>, rank: u128) -> oneshot::Sender<()> {
+        let (presence, ended) = oneshot::channel();
+        drop(runtime::detach(async move {
+            // If the switch cannot be reached, the links will say so.
+            let present = async {
+                let _stream = self.dial(Purpose::Presence(rank)).await;
+                std::future::pending().await
+            };
+            let _ = futures_lite::future::or(ended, present).await;
+            Ok(())
+        }));
+        presence
+    }
+}
+
+/// The bytes of a relayed control socket, as runs.
+pub(crate) fn to_runs(bytes: &[u8]) -> Vec<u8> {
+    let runs = bytes.chunks(u8::MAX.into());
+    runs.flat_map(|run| [run.len() as u8].into_iter().chain(run.iter().copied())).collect()
+}
+
+/// What follows the last run if the peer has closed its socket, or its process has ended.
+pub(crate) const VOUCHER: [u8; 1] = [0];
+
+/// Reads runs.
+#[derive(Default)]
+pub(super) struct Runs {
+    /// How much of the current one is still to come.
+    left: u8,
+    pub(super) is_vouched: bool,
+}
+
+impl Runs {
+    /// Appends what the peer sent in `received`.
+    pub(super) fn unpack(&mut self, received: &[u8], bytes: &mut Vec<u8>) {
+        for &byte in received {
+            match self.left.checked_sub(1) {
+                Some(left) => {
+                    bytes.push(byte);
+                    self.left = left;
+                }
+                None => (self.left, self.is_vouched) = (byte, [byte] == VOUCHER),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_switch_can_vouch_however_the_bytes_are_cut() {
+        let sent = [vec![0; 600], vec![255; 3], vec![0]];
+        let wire = Vec::from_iter(sent.iter().flat_map(|bytes| to_runs(bytes)));
+        for step in [1, 2, 255, 256, 1000] {
+            let (mut runs, mut bytes) = (Runs::default(), Vec::new());
+            for received in wire.chunks(step) {
+                runs.unpack(received, &mut bytes);
+                assert!(!runs.is_vouched);
+            }
+            runs.unpack(&VOUCHER, &mut bytes);
+            assert!(runs.is_vouched && bytes == sent.concat());
+        }
+    }
+}
