@@ -56,6 +56,8 @@ pub(super) struct Membership {
     pub(super) rank: usize,
     pub(super) layout: Layout,
     pub(super) cards: Vec<Card>,
+    /// Whether dropping this need not wait, because closing has or an outer membership will.
+    pub(super) is_seen_to: bool,
 }
 
 /// The ranks of a group that is not connected yet.
@@ -94,6 +96,7 @@ impl Roster {
             clusters: Arc::new(Clusters::of(&cards)),
             hierarchy: None,
             inner: Vec::new(),
+            is_seen_to: false,
             track: Track::group(id.0, rank),
             id,
             rank,
@@ -170,10 +173,11 @@ impl Membership {
     }
 
     /// Leaves the group, and waits a bounded time for that to take effect.
-    pub(super) async fn close(&self) {
+    pub(super) async fn close(&mut self) {
         let remains = self.engine.leave(Some(Leaving::Closed));
         let released = or(self.released(), runtime::sleep(CLOSE_LINGER).map(drop));
         join(linger(remains), released).await;
+        self.is_seen_to = true;
     }
 
     fn released(&self) -> impl Future<Output = ()> + use<> {
@@ -187,7 +191,7 @@ impl Drop for Membership {
         let how = if std::thread::panicking() { Leaving::Panicked } else { Leaving::Dropped };
         let (mut remains, start) = (self.engine.leave(Some(how)), Instant::now());
         // The process may exit next, so this cannot be left to another thread.
-        while !(remains.dispose() && self.released().now_or_never().is_some())
+        while !(self.is_seen_to || remains.dispose() && self.released().now_or_never().is_some())
             && start.elapsed() < DROP_LINGER
         {
             std::thread::sleep(Duration::from_micros(100));

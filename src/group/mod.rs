@@ -205,7 +205,7 @@ impl Group {
     /// # Cancel safety
     ///
     /// Dropping the future drops the group.
-    pub async fn close(self) -> Result<()> {
+    pub async fn close(mut self) -> Result<()> {
         let flushed = self.membership.flush().await;
         self.membership.close().await;
         flushed

@@ -137,7 +137,13 @@ impl Group {
             Ok(Attempt::Recovered(recovered)) => {
                 let (membership, recovery) = *recovered;
                 *self.current.0.lock() = membership.engine.clone();
-                (self.membership, self.collectives, self.transfers) = (membership, 0, 0);
+                let old = std::mem::replace(&mut self.membership, membership);
+                // Dropping it waits for the vendor's library, which a `poll` must not.
+                drop(runtime::unblock(move || {
+                    drop(old);
+                    Ok(())
+                }));
+                (self.collectives, self.transfers) = (0, 0);
                 (Recovering::No, Ok(recovery))
             }
             Ok(Attempt::Stalled(listener, error)) => (Recovering::Stalled(listener), Err(error)),

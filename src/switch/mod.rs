@@ -210,3 +210,41 @@ impl Shared {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::memory::Location;
+    use crate::transport::relay::Relay;
+    use crate::transport::{Listener, Mesh, Transport};
+
+    /// Rank 1 gives up first, which rank 0 must learn without waiting for its own deadline.
+    #[test]
+    fn ranks_that_disagree_on_the_group_are_never_joined() {
+        let switch = Switch::serve("127.0.0.1:0", "token").unwrap();
+        let relay = Arc::new(Relay { address: switch.local_addr(), token: Token::new("token") });
+        let connect = |groups: [u128; 2], patience: [u64; 2]| {
+            let [first, second] = [0, 1].map(|cluster| {
+                let listener = Listener::bind(None, Transport::Tcp, Location::Host, Some(cluster));
+                listener.unwrap().behind(Some(relay.clone()))
+            });
+            let both = async move {
+                let cards = &[first.card().clone(), second.card().clone()];
+                let link = |rank: usize, listener| async move {
+                    let mesh =
+                        Mesh { version: 1, group: groups[rank], rank, cards, max_body: 1 << 16 };
+                    let deadline = Instant::now() + Duration::from_secs(patience[rank]);
+                    let link = mesh.connect(listener, deadline).await.unwrap().remove(1 - rank);
+                    link.map(drop).map_err(|error| error.to_string())
+                };
+                Ok(tokio::join!(link(0, first), link(1, second)))
+            };
+            runtime::block_on(runtime::run(both)).unwrap()
+        };
+        assert_eq!(connect([7, 7], [240, 240]), (Ok(()), Ok(())));
+        let errors = (Err("it has left the switch".into()), Err("timed out".into()));
+        assert_eq!(connect([7, 8], [240, 1]), errors);
+    }
+}

@@ -162,8 +162,9 @@ impl Mesh<'_> {
 
     async fn meet_at(&self, relay: &Relay, peer: usize) -> io::Result<Link> {
         let (from, to) = (self.cards[self.rank].nonce, self.cards[peer].nonce);
-        let open =
-            |socket| async move { tcp_socket(relay.plug_in(Plug { from, to, socket }).await?) };
+        let open = |socket| async move {
+            tcp_socket(relay.plug_in(Plug { group: self.group, from, to, socket }).await?)
+        };
         Ok(Link::relayed(try_join3(open(CONTROL), open(1), open(2)).await?.into(), self.max_body))
     }
 

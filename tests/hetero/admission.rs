@@ -105,7 +105,7 @@ fn the_token_is_never_sent_and_a_recording_opens_nothing() {
         for [said, answers] in whole.take(8) {
             let both = [&said[..], &answers].concat();
             assert!(!both.windows(TOKEN.len()).any(|window| window == TOKEN.as_bytes()));
-            let replayed = answer_to(address, &said[..GREETING + 66]);
+            let replayed = answer_to(address, &said[..GREETING + 82]);
             assert_eq!(replayed[GREETING..], [&[1][..], &[0; 32]].concat(), "it is denied");
 
             // Nor can it pass for a switch.
@@ -138,7 +138,7 @@ fn a_full_switch_says_so() {
         assert_mentions(error, &["limit of connections"]);
 
         // Here there is room to meet, but not to make the links.
-        let switch = Switch::serve_at_most("127.0.0.1:0", TOKEN, 5).unwrap();
+        let switch = Switch::serve_at_most("127.0.0.1:0", TOKEN, 3).unwrap();
         let error = fails_with(ErrorKind::Unavailable, join(&[switch.local_addr()], TOKEN));
         assert_mentions(error, &["limit of connections"]);
     });

@@ -70,6 +70,7 @@ impl Group {
                 if is_cluster {
                     group.attach_communicator(None).await?;
                 }
+                group.membership.is_seen_to = true;
                 Ok(group.membership)
             };
             let membership = match connected.await {

@@ -64,28 +64,31 @@ pub(crate) enum Purpose {
 }
 
 /// One end of one of a link's sockets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Plug {
+    /// Ranks that disagree on the members differ in this, and recovery relies on their never being
+    /// joined.
+    pub(crate) group: u128,
     pub(crate) from: u128,
     pub(crate) to: u128,
     pub(crate) socket: u8,
 }
 
 impl Purpose {
-    const BYTES: usize = 34;
+    const BYTES: usize = 50;
 
     fn encode(self) -> Vec<u8> {
-        let (kind, Plug { from, to, socket }) = match self {
-            Self::Store => (0, Plug { from: 0, to: 0, socket: 0 }),
-            Self::Presence(from) => (1, Plug { from, to: 0, socket: 0 }),
+        let (kind, Plug { group, from, to, socket }) = match self {
+            Self::Store => (0, Plug::default()),
+            Self::Presence(from) => (1, Plug { from, ..Plug::default() }),
             Self::Link(plug) => (2, plug),
         };
-        [&[kind, socket][..], &from.to_le_bytes(), &to.to_le_bytes()].concat()
+        [&[kind, socket], [group, from, to].map(u128::to_le_bytes).as_flattened()].concat()
     }
 
-    fn decode([kind, socket, ranks @ ..]: [u8; Self::BYTES]) -> Option<Self> {
-        let [from, to] = bytemuck::cast::<_, [[u8; 16]; 2]>(ranks).map(u128::from_le_bytes);
-        [Self::Store, Self::Presence(from), Self::Link(Plug { from, to, socket })]
+    fn decode([kind, socket, ids @ ..]: [u8; Self::BYTES]) -> Option<Self> {
+        let [group, from, to] = bytemuck::cast::<_, [[u8; 16]; 3]>(ids).map(u128::from_le_bytes);
+        [Self::Store, Self::Presence(from), Self::Link(Plug { group, from, to, socket })]
             .get(usize::from(kind))
             .copied()
     }
