@@ -14,41 +14,49 @@ use crate::element::{ElementType, ReduceOp};
 /// assert!(!host.supports_reduction(ElementType::I32, ReduceOp::Avg));
 /// ```
 #[derive(Clone, Debug)]
-pub struct Capabilities(Option<&'static Features>, &'static str);
+pub struct Capabilities {
+    /// The library that limits the calls, if any does.
+    library: Option<&'static Features>,
+    backend: &'static str,
+    can_abort: bool,
+}
 
 impl Capabilities {
-    /// Those of a heterogeneous group, which does on the host what a library cannot.
-    pub(crate) const HETERO: Self = Self(None, "hetero");
-
     pub(super) fn of(library: Option<&'static Features>) -> Self {
-        Self(library, library.map_or("host", |library| library.name))
+        let (backend, can_abort) = library.map_or(("host", true), |it| (it.name, it.can_abort));
+        Self { library, backend, can_abort }
+    }
+
+    /// Those of a heterogeneous group on this device. It does on the host what a library cannot.
+    pub(crate) fn across_clusters(self) -> Self {
+        Self { library: None, backend: "hetero", ..self }
     }
 
     /// The name of the back end that runs collectives: `host`, a library such as `nccl`, or
     /// `hetero` for a group of several [clusters](crate::Group::clusters).
     pub fn backend(&self) -> &'static str {
-        self.1
+        self.backend
     }
 
     /// The back end's version. For the host it is this crate's.
     pub fn version(&self) -> &str {
-        self.0.map_or(env!("CARGO_PKG_VERSION"), |library| &library.version)
+        self.library.map_or(env!("CARGO_PKG_VERSION"), |library| &library.version)
     }
 
     /// The most elements that one call may move, memory permitting.
     pub fn max_count(&self) -> usize {
-        self.0.map_or(isize::MAX as usize, |library| library.max_count)
+        self.library.map_or(isize::MAX as usize, |library| library.max_count)
     }
 
     /// Whether messages with different tags may be received in another order than they were sent.
     pub fn has_tags(&self) -> bool {
-        self.0.is_none()
+        self.library.is_none()
     }
 
     /// Whether a failed group can stop an operation that the device has begun. If not, that
     /// operation may keep its buffers for good.
     pub fn can_abort(&self) -> bool {
-        self.0.is_none_or(|library| library.can_abort)
+        self.can_abort
     }
 
     /// Whether operations of this kind are offered.
@@ -59,6 +67,7 @@ impl Capabilities {
 
     /// Whether elements of this type can be reduced with `op`.
     pub fn supports_reduction(&self, element: ElementType, op: ReduceOp) -> bool {
-        self.0.map_or(op.applies_to(element), |library| library.reductions.contains(&(element, op)))
+        self.library
+            .map_or(op.applies_to(element), |library| library.reductions.contains(&(element, op)))
     }
 }

@@ -154,7 +154,7 @@ impl Group {
     /// [`clusters`](Self::clusters).
     pub fn capabilities(&self) -> Capabilities {
         match self.membership.clusters.are_several() {
-            true => Capabilities::HETERO,
+            true => self.device.capabilities().across_clusters(),
             false => self.device.capabilities(),
         }
     }

@@ -82,7 +82,7 @@ fn more_chunks_than_slots_arrive_from_every_root() {
 fn a_cluster_reduces_on_the_host_what_its_library_cannot() {
     target().run(&[layout!("xhx", Shm, OneThread)], async |world, memory| {
         let offered = world.device().capabilities().supports_reduction(u64::TYPE, ReduceOp::Prod);
-        assert_eq!(offered, world.rank() == 1);
+        assert_eq!([offered, world.capabilities().can_abort()], [world.rank() == 1; 2]);
         let len = (SLOTS + 1) * CHUNK / size_of::<u64>() + 3;
         let product = Collective { op: ReduceOp::Prod, ..Collective::new(AllReduce, 3, len) };
         assert!(offers::<u64>(world, &product));
