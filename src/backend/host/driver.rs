@@ -13,11 +13,10 @@ use super::engine::{Engine, Pace};
 use crate::error::{Error, Result};
 use crate::transport::Interest;
 
-/// How often an engine that is in use is checked for work that nobody drives. A tick takes about
-/// 10 µs from the core that it runs on.
+/// How often an engine that is in use is checked for work that nobody drives.
 const TICK: Duration = Duration::from_millis(1);
-/// How long the driver works without looking at its sockets.
-const SLICE: Duration = Duration::from_micros(200);
+/// How long the driver works without looking at its sockets, which takes a few microseconds.
+const SLICE: Duration = Duration::from_micros(500);
 
 /// Whether the driver lets the thread that woke it go first, if they share a core.
 #[derive(Clone, Copy)]

@@ -11,6 +11,7 @@ use super::context::{Absence, Finished, Peer, Request};
 use super::driver::{Bell, Driver, Watch};
 use super::duty::{ATTENDED, Duty, STALE, TOUCHED};
 use super::election::Survivor;
+use super::exchange::BULK;
 use super::express::{Express, PATIENCE};
 use super::history::OpRecord;
 use super::state::State;
@@ -24,9 +25,6 @@ use crate::transport::{Card, Link, Remains};
 const POLL_SLICE: Duration = Duration::from_micros(50);
 /// How many idle steps are taken between looks at the clock.
 const STEPS_PER_LOOK: u32 = 16;
-/// From this size a call wakes the driver at once, which costs a few percent of the transfer.
-/// Smaller work that nobody polls waits for the driver's next tick.
-const BULK: usize = 4 << 20;
 
 /// How long to look for progress before sleeping. Waking a sleeper takes 50 to 100 µs, and ranks
 /// that spin for less than that keep sending each other to sleep.

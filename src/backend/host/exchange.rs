@@ -27,6 +27,9 @@ use crate::transport::{Frame, Taken, Writer};
 
 /// The most frames sent to one peer in a step, which bounds the time that a step takes.
 const BURST: usize = 2;
+/// From this size a call leaves all work to the driver and wakes it at once, which costs a few
+/// percent of the transfer. Smaller work that nobody polls waits for the driver's next tick.
+pub(super) const BULK: usize = 4 << 20;
 /// A result is copied to peers in blocks of this size, while it is in the first-level cache.
 const BLOCK: usize = 8 << 10;
 
@@ -41,6 +44,8 @@ pub(super) struct Exchange {
     /// Whether the calls need a closer look than comparing bytes.
     pub(super) is_doubtful: bool,
     pub(super) is_agreed: bool,
+    /// Whether no step has been taken.
+    is_new: bool,
     /// Rounds taken.
     taken: usize,
     /// Whether the result may have been written to.
@@ -101,6 +106,7 @@ impl Exchange {
             missing: 0,
             is_doubtful: false,
             is_agreed: false,
+            is_new: false,
             taken: 0,
             wrote: false,
             spoiled_by: None,
@@ -116,7 +122,7 @@ impl Exchange {
         let note = ticket.note.as_deref();
         self.note = note
             .map_or_else(Vec::new, |note| postcard::to_stdvec(note).expect("a note is plain data"));
-        self.missing = self.partners.len() - 1;
+        (self.missing, self.is_new) = (self.partners.len() - 1, true);
         self.is_doubtful = note.is_some_and(|note| matches!(note.shape, Shape::Pairs { .. }));
         (self.is_agreed, self.taken, self.wrote, self.spoiled_by) = (false, 0, false, None);
     }
@@ -127,6 +133,8 @@ impl Exchange {
         if self.spoiled_by.is_some() {
             return Ok(Step::Stalled);
         }
+        // The first step is usually the caller's, who has other things to do than a long piece.
+        let only_greets = std::mem::take(&mut self.is_new) && op.plan.volume() >= BULK;
         let mut moved = self.send(op, cx);
         if !self.is_agreed {
             moved |= self.listen(cx)?;
@@ -139,7 +147,7 @@ impl Exchange {
                 }
             }
         }
-        if self.is_agreed && self.taken < op.plan.rounds() {
+        if self.is_agreed && !only_greets && self.taken < op.plan.rounds() {
             moved |= self.take(op, cx)?;
         }
         let done = self.taken == op.plan.rounds()
