@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures::channel::oneshot;
-use futures::future::{Either, select};
+use futures::future::{BoxFuture, Either, select};
 use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 
@@ -54,23 +54,30 @@ pub(crate) fn detach<T: Send + 'static>(
     task: impl Future<Output = Result<T>> + Send + 'static,
 ) -> impl Future<Output = Result<T>> + Send + 'static {
     let (sender, receiver) = oneshot::channel();
-    let started = handle().map(|handle| handle.spawn(async move { drop(sender.send(task.await)) }));
-    async move {
-        started?;
-        let panicked =
-            |_| Error::new(ErrorKind::Unavailable, "a task on the control thread panicked");
-        receiver.await.map_err(panicked)?
-    }
+    outcome(spawn(Box::pin(async move { drop(sender.send(task.await)) })), receiver)
 }
 
 /// Runs `call` on a thread that may block. It goes on if the returned future is dropped.
 pub(crate) fn unblock<T: Send + 'static>(
     call: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> impl Future<Output = Result<T>> + Send + 'static {
-    detach(async {
-        let panicked = |_| Error::new(ErrorKind::Unavailable, "a blocking call panicked");
-        tokio::task::spawn_blocking(call).await.map_err(panicked)?
-    })
+    let (sender, receiver) = oneshot::channel();
+    outcome(spawn_blocking(Box::new(move || drop(sender.send(call())))), receiver)
+}
+
+// These take boxes so that tokio's machinery is compiled once, and not for each caller.
+
+fn spawn(task: BoxFuture<'static, ()>) -> Result<()> {
+    handle().map(|handle| drop(handle.spawn(task)))
+}
+
+fn spawn_blocking(call: Box<dyn FnOnce() + Send>) -> Result<()> {
+    handle().map(|handle| drop(handle.spawn_blocking(call)))
+}
+
+async fn outcome<T>(started: Result<()>, receiver: oneshot::Receiver<Result<T>>) -> Result<T> {
+    started?;
+    receiver.await.map_err(|_| Error::new(ErrorKind::Unavailable, "a background task panicked"))?
 }
 
 /// Waits for `duration`, on any executor.
