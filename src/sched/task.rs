@@ -17,10 +17,12 @@ pub(crate) struct Task {
     stream: Option<Arc<Order>>,
 }
 
+type Verdict = Box<dyn FnOnce(&Task) -> Result<()> + Send>;
+
 /// A task that will end, with no help from its executor, when it becomes ready.
 pub(super) struct Parked {
     task: Task,
-    result: Box<dyn FnOnce(&Task) -> Result<()> + Send>,
+    result: Verdict,
     damage: Damage,
 }
 

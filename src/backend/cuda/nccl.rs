@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use crate::backend::vendor::{
     Communicator, Features, Handle, Library, Message, Operation, Reduction, Search, StreamHandle,
-    symbols,
+    call, symbols,
 };
 use crate::element::{ElementType, ReduceOp};
 use crate::error::{Error, ErrorKind, Result};
@@ -80,13 +80,6 @@ symbols! {
         fn ncclSend(Data, usize, c_int, c_int, Comm, Stream) -> c_int;
         fn ncclRecv(Data, usize, c_int, c_int, Comm, Stream) -> c_int;
     }
-}
-
-/// Calls NCCL's function, and turns its status into a `Result`.
-macro_rules! call {
-    ($api:ident.$function:ident($($argument:expr),*)) => {
-        $api.check(stringify!($function), ($api.$function)($($argument),*))
-    };
 }
 
 impl Api {

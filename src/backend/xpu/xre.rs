@@ -66,12 +66,20 @@ impl Api {
 }
 
 /// Repeats `wait` while the driver merely tires of it, which says nothing about the work.
+///
+/// On XRE 5 that status may also be CUDA's for a lasting fault. Then it keeps coming without a wait.
 fn persist(function: &str, wait: impl Fn() -> c_int) -> Result<()> {
+    const INSTANT: Duration = Duration::from_micros(500);
+    const MOST_INSTANT_ANSWERS: u32 = 20;
+
+    let mut instant_answers = 0;
     loop {
-        match wait() {
-            code if code.unsigned_abs() != status::TIMEOUT => return status::check(function, code),
-            _ => std::thread::sleep(Duration::from_millis(1)),
+        let (start, code) = (std::time::Instant::now(), wait());
+        instant_answers = if start.elapsed() < INSTANT { instant_answers + 1 } else { 0 };
+        if code.unsigned_abs() != status::TIMEOUT || instant_answers == MOST_INSTANT_ANSWERS {
+            return status::check(function, code);
         }
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 
@@ -334,5 +342,24 @@ impl Runtime for Xre {
             let code = (api.xpu_memcpy_async)(dst.as_ptr(), src.as_ptr(), len, kind, on.0);
             status::check("xpu_memcpy_async", code)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_wait_is_repeated_after_a_timeout_but_not_after_a_fault_of_that_number() {
+        let calls = Cell::new(0);
+        let tiring = || {
+            std::thread::sleep(Duration::from_millis(1));
+            calls.set(calls.get() + 1);
+            if calls.get() < 30 { -715 } else { 0 }
+        };
+        assert!(persist("xpu_wait", tiring).is_ok());
+        assert_eq!(persist("xpu_wait", || -715).unwrap_err().vendor_code(), Some(-715));
     }
 }
