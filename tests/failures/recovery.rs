@@ -126,7 +126,7 @@ fn recovering_a_healthy_group_interrupts_the_other_ranks() {
         assert_mentions(error, &["began to recover"]);
         let recovery = theirs.blocking_recover().unwrap();
         assert_eq!(ours.blocking_recover().unwrap(), recovery);
-        assert_eq!(recovery.lost(), []);
+        assert!(recovery.lost().is_empty());
         assert_healthy(&mut [ours, theirs]);
     });
 }

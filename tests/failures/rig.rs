@@ -227,7 +227,7 @@ pub fn count_heads(group: &mut Group, members: &[usize]) -> Result<()> {
     assert_eq!(group.size(), members.len());
     let mut heads = [1u32 << members[group.rank()]];
     group.blocking_all_reduce(&mut heads, ReduceOp::Sum)?;
-    assert_eq!(heads, [members.iter().map(|rank| 1 << rank).sum()]);
+    assert_eq!(heads, [members.iter().map(|rank| 1 << rank).sum::<u32>()]);
     Ok(())
 }
 
