@@ -318,6 +318,6 @@ mod tests {
         assert_eq!(ranges(&[1, 2, 3, 4], 27), [6..10, 0..6]);
         assert_eq!(ranges(&[1, 1, 100, 0, 1], 8), [102..103, 2..102, 0..2]);
         assert_eq!(ranges(&[1, 2], 0), [1..3, 0..1]);
-        assert_eq!(ranges(&[], 8), []);
+        assert!(ranges(&[], 8).is_empty());
     }
 }

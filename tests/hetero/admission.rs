@@ -123,7 +123,7 @@ fn strangers_are_dropped_and_delay_nobody() {
     watch_blocking(|| {
         let switch = Switch::serve_at_most("127.0.0.1:0", TOKEN, 32).unwrap();
         let address = switch.local_addr();
-        assert_eq!(answer_to(address, b"GET / HTTP/1.1\r\n\r\n"), []);
+        assert_eq!(answer_to(address, b"GET / HTTP/1.1\r\n\r\n"), b"");
         let silent = Vec::from_iter((0..100).map(|_| TcpStream::connect(address).unwrap()));
         assert_sum(&mut join(&[address], TOKEN).unwrap());
         assert_eq!((&silent[0]).read(&mut [0]).unwrap(), 0);

@@ -18,7 +18,7 @@ const BATCH_SECONDS: f64 = 0.005;
 const FIGURE_SECONDS: f64 = 0.15;
 const MIN_BATCHES: usize = 5;
 const MAX_BATCHES: usize = 31;
-const OVERLAP_WARM_UP: usize = 4;
+const OVERLAP_WARM_UP: [usize; 3] = [3, 3, 9];
 const OVERLAP_ROUNDS: usize = 31;
 
 pub struct Stopwatch {
@@ -96,18 +96,33 @@ impl Stopwatch {
 
     /// Times an all-reduce beside computing that lasts about as long.
     ///
-    /// The three measurements take turns, so that a drift in the machine's speed hits them alike,
-    /// and the amount of computing follows that drift.
+    /// Makes the computing last as long as the all-reduce, and then holds it there.
     pub async fn overlap<T: Sample>(
         &mut self,
         world: &mut Group,
         case: &mut Case<T>,
         compute: &mut Compute,
     ) -> Result<Overlap> {
+        let mut amount = 2e6;
+        for rounds in OVERLAP_WARM_UP {
+            let times = self.overlap_rounds(world, case, compute, amount, rounds).await?;
+            amount *= times.communicate / times.compute;
+        }
+        self.overlap_rounds(world, case, compute, amount, OVERLAP_ROUNDS).await
+    }
+
+    /// The three measurements take turns, so that a drift in the machine's speed hits them alike.
+    async fn overlap_rounds<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+        compute: &mut Compute,
+        amount: f64,
+        rounds: usize,
+    ) -> Result<Overlap> {
         const TURNS: [(bool, bool); 3] = [(true, false), (false, true), (true, true)];
         let mut times = TURNS.map(|_| Vec::new());
-        let mut amount = 2e6;
-        for round in 0..OVERLAP_WARM_UP + OVERLAP_ROUNDS {
+        for _ in 0..rounds {
             for ((communicates, computes), times) in TURNS.into_iter().zip(&mut times) {
                 world.barrier().await?;
                 let start = Instant::now();
@@ -120,12 +135,8 @@ impl Stopwatch {
                 }
                 times.push(self.slowest(world, start.elapsed()).await?);
             }
-            // Half of the correction, once it is near, so that one slow round does not upset it.
-            let gain = if round < OVERLAP_WARM_UP { 1.0 } else { 0.5 };
-            amount *= (times[0][round] / times[1][round]).powf(gain);
         }
-        let [communicate, compute, both] =
-            times.map(|mut times| median(times.split_off(OVERLAP_WARM_UP)));
+        let [communicate, compute, both] = times.map(median);
         Ok(Overlap { communicate, compute, both })
     }
 
