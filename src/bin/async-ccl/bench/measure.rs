@@ -18,7 +18,8 @@ const BATCH_SECONDS: f64 = 0.005;
 const FIGURE_SECONDS: f64 = 0.15;
 const MIN_BATCHES: usize = 5;
 const MAX_BATCHES: usize = 31;
-const OVERLAP_WARM_UP: [usize; 3] = [3, 3, 9];
+/// Also the length of the running median.
+const OVERLAP_WARM_UP: usize = 11;
 const OVERLAP_ROUNDS: usize = 31;
 
 pub struct Stopwatch {
@@ -96,33 +97,22 @@ impl Stopwatch {
 
     /// Times an all-reduce beside computing that lasts about as long.
     ///
-    /// Makes the computing last as long as the all-reduce, and then holds it there.
+    /// The three measurements take turns, so that a drift in the machine's speed hits them alike.
+    ///
+    /// The computing follows that drift by a running median. Were it to follow each round, its own
+    /// scatter would count as communication that was not hidden.
     pub async fn overlap<T: Sample>(
         &mut self,
         world: &mut Group,
         case: &mut Case<T>,
         compute: &mut Compute,
     ) -> Result<Overlap> {
-        let mut amount = 2e6;
-        for rounds in OVERLAP_WARM_UP {
-            let times = self.overlap_rounds(world, case, compute, amount, rounds).await?;
-            amount *= times.communicate / times.compute;
-        }
-        self.overlap_rounds(world, case, compute, amount, OVERLAP_ROUNDS).await
-    }
-
-    /// The three measurements take turns, so that a drift in the machine's speed hits them alike.
-    async fn overlap_rounds<T: Sample>(
-        &mut self,
-        world: &mut Group,
-        case: &mut Case<T>,
-        compute: &mut Compute,
-        amount: f64,
-        rounds: usize,
-    ) -> Result<Overlap> {
         const TURNS: [(bool, bool); 3] = [(true, false), (false, true), (true, true)];
-        let mut times = TURNS.map(|_| Vec::new());
-        for _ in 0..rounds {
+        let recent =
+            |all: &[f64]| median(all[all.len().saturating_sub(OVERLAP_WARM_UP)..].to_vec());
+        let (mut times, mut speeds) = (TURNS.map(|_| Vec::new()), Vec::new());
+        let mut amount = 2e6;
+        for round in 0..OVERLAP_WARM_UP + OVERLAP_ROUNDS {
             for ((communicates, computes), times) in TURNS.into_iter().zip(&mut times) {
                 world.barrier().await?;
                 let start = Instant::now();
@@ -135,8 +125,11 @@ impl Stopwatch {
                 }
                 times.push(self.slowest(world, start.elapsed()).await?);
             }
+            speeds.push(amount / times[1][round]);
+            amount = recent(&speeds) * recent(&times[0]);
         }
-        let [communicate, compute, both] = times.map(median);
+        let [communicate, compute, both] =
+            times.map(|mut times| median(times.split_off(OVERLAP_WARM_UP)));
         Ok(Overlap { communicate, compute, both })
     }
 
