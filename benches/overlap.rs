@@ -21,8 +21,8 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
 
 const LAYERS: usize = 32;
-/// Sets of rounds, after each of which the amount of compute is corrected.
-const WARM_UP: [u16; 3] = [1, 1, 3];
+/// Rounds in which the amount of compute finds its level.
+const WARM_UP: u16 = 3;
 
 /// Compares serial with overlapped steps, over bucket sizes and amounts of compute.
 #[derive(Parser)]
@@ -147,11 +147,8 @@ fn table(world: &mut Group, transport: Transport, compute: Compute, args: &Args)
     for mib in args.bucket.iter().map(|layers| layers * layer_mib) {
         let mut model = Model::new(world, layer_mib << 20, mib << 20, compute)?;
         for &ratio in &args.ratio {
-            for rounds in WARM_UP {
-                let [compute, comm, ..] = model.medians(rounds)?;
-                model.amount *= ratio * comm / compute;
-            }
-            let [compute, comm, serial, both] = model.medians(args.rounds)?;
+            model.medians(ratio, WARM_UP)?;
+            let [compute, comm, serial, both] = model.medians(ratio, args.rounds)?;
             if speaks {
                 let (speed_up, excess) = (serial / both, both / compute.max(comm));
                 println!(
@@ -182,14 +179,16 @@ impl<'a> Model<'a> {
         Ok(Self { world, stream, names, buckets, compute, amount: 2e5, steps: 0 })
     }
 
-    /// The kinds of step take turns, so that a drift in the machine's speed hits them alike.
-    fn medians(&mut self, rounds: u16) -> Result<[f64; 4]> {
+    /// The kinds of step take turns, so that a drift in the machine's speed hits them alike, and the
+    /// amount of compute follows that drift.
+    fn medians(&mut self, ratio: f64, rounds: u16) -> Result<[f64; 4]> {
         const STEPS: [Step; 4] = [Step::Compute, Step::Communicate, Step::Serial, Step::Overlapped];
         let mut times = STEPS.map(|_| Vec::new());
-        for _ in 0..rounds {
+        for round in 0..usize::from(rounds) {
             for (step, times) in STEPS.into_iter().zip(&mut times) {
                 times.push(self.time(step)?);
             }
+            self.amount *= (ratio * times[1][round] / times[0][round]).clamp(0.5, 2.0);
         }
         Ok(times.map(|mut times| {
             times.sort_by(f64::total_cmp);
