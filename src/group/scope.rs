@@ -93,7 +93,7 @@ impl Group {
     /// # let mut world = Group::blocking_from_env(&Device::host())?;
     /// let (next, previous) = ((world.rank() + 1) % world.size(), (world.rank() + world.size() - 1) % world.size());
     /// let mine = world.device().upload(&[world.rank() as u64])?;
-    /// let mut theirs = world.device().zeros(1)?;
+    /// let mut theirs = world.device().zeros::<u64>(1)?;
     /// let shift = world.batch(|world| {
     ///     world.send(&mine, next, 0);
     ///     world.recv(&mut theirs, previous, 0);
