@@ -25,7 +25,8 @@
 //! # }).unwrap();
 //! ```
 //!
-//! Run alone, that is a group of one. `async-ccl run -n 4 -- PROGRAM` starts four ranks.
+//! Run alone, that is a group of one. `async-ccl run -n 4 -- PROGRAM` starts four ranks, and
+//! so do [other launchers](Placement).
 //!
 //! # The model
 //!
@@ -73,7 +74,7 @@ pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::group::{AbortHandle, Group, GroupBuilder, GroupId, Recovery, Scoped, testing};
 #[cfg(feature = "candle")]
 pub use crate::interop::candle;
-pub use crate::rendezvous::{Store, TcpStore, UniqueId};
+pub use crate::rendezvous::{Placement, Store, TcpStore, UniqueId};
 pub use crate::sched::{CancelOnDrop, Contents, Work};
 pub use crate::switch::Switch;
 pub use crate::transport::Transport;

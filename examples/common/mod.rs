@@ -9,6 +9,7 @@ pub mod trainer;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use async_ccl::Placement;
 use clap::builder::RangedU64ValueParser;
 
 #[derive(clap::Args)]
@@ -31,7 +32,8 @@ pub struct Options {
 /// Prints an error on one line, with the rank that had it.
 pub fn exit(outcome: anyhow::Result<()>) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    let place = std::env::var("RANK").map(|rank| format!(" on rank {rank}")).unwrap_or_default();
+    let placement = Placement::from_env().unwrap_or_default();
+    let place = placement.map(|it| format!(" on rank {}", it.rank())).unwrap_or_default();
     // One write, so that the ranks' lines do not mix.
     let line = format!("error{place}: {error:#}\n");
     eprint!("{line}");

@@ -6,15 +6,16 @@ use std::sync::mpsc;
 use std::{env, io, thread};
 
 use anyhow::{Context, Result, ensure};
-use async_ccl::{Device, Group, TcpStore};
+use async_ccl::{Device, Group, Placement, TcpStore};
 
 /// Set for a rank whose standard input is a pipe from [`start`]. It exits when that pipe closes,
 /// which the kernel sees to however the parent ends.
 const TETHERED: &str = "EXAMPLE_RANK_IS_TETHERED";
 
-/// Whether this process is a rank, started by [`start`] or by a launcher.
+/// Whether this process is a rank, started by [`start`] or by a launcher. If a launcher's
+/// variables are bad, joining says so.
 pub fn is_rank() -> bool {
-    env::var_os("RANK").is_some()
+    !matches!(Placement::from_env(), Ok(None))
 }
 
 /// Runs this program again as `size` ranks. The first that ends in a way that is not `acceptable`
@@ -28,8 +29,8 @@ pub fn start(size: usize, acceptable: impl Fn(ExitStatus) -> bool) -> Result<()>
         for rank in 0..size {
             let mut child = Command::new(env::current_exe()?)
                 .args(env::args_os().skip(1))
-                .env("RANK", rank.to_string())
-                .env("WORLD_SIZE", size.to_string())
+                .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
+                .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, size.to_string())))
                 .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
                 .env("MASTER_PORT", store.local_addr().port().to_string())
                 .env("TORCHELASTIC_USE_AGENT_STORE", "True")
@@ -70,9 +71,8 @@ pub fn settle() {
 fn take_share_of_cores() -> Option<()> {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-    let number = |name| env::var(name).ok()?.parse::<usize>().ok();
-    let (rank, size, allowed) =
-        (number("RANK")?, number("WORLD_SIZE")?, sched_getaffinity(None).ok()?);
+    let (placement, allowed) = (Placement::from_env().ok()??, sched_getaffinity(None).ok()?);
+    let (rank, size) = (placement.local_rank()?, placement.local_size()?);
     let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)));
     let share = cores.len().checked_div(size).filter(|&share| share > 0)?;
     let mut own = CpuSet::new();

@@ -5,14 +5,14 @@
 //! async-ccl run -n 2 -- target/release/examples/cuda_overlap
 //! ```
 //!
-//! Each rank takes the GPU of its `LOCAL_RANK`. The kernels come as PTX, so no toolkit is needed.
+//! Each rank takes the GPU of its local rank. The kernels come as PTX, so no toolkit is needed.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use async_ccl::cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
 use async_ccl::cudarc::nvrtc::Ptx;
-use async_ccl::{Buffer, Device, Group, ReduceOp, SliceMut, Stream, Work};
+use async_ccl::{Buffer, Device, Group, Placement, ReduceOp, SliceMut, Stream, Work};
 use clap::Parser;
 
 const LAYERS: usize = 8;
@@ -23,7 +23,7 @@ const GRID: LaunchConfig =
 /// Run CUDA kernels beside all-reduces
 #[derive(Parser)]
 struct Options {
-    /// The GPU [default: the one that LOCAL_RANK numbers]
+    /// The GPU [default: the one that the local rank numbers]
     #[arg(long)]
     device: Option<Device>,
 
@@ -118,7 +118,7 @@ async fn verify(grads: &Buffer<f32>, ranks: usize) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let Options { device, elements, rounds } = Options::parse();
-    let local_rank = std::env::var("LOCAL_RANK").map_or(Ok(0), |rank| rank.trim().parse())?;
+    let local_rank = Placement::from_env()?.and_then(|it| it.local_rank()).unwrap_or(0);
     let device = device.map_or_else(|| Device::cuda(local_rank), Ok)?;
     let kernels = Kernels::load(&device)?;
     let mut grads = device.zeros(LAYERS * elements as usize)?;

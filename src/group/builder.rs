@@ -12,7 +12,7 @@ use super::membership::Roster;
 use crate::backend::vendor::Handle;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::rendezvous::{Deadline, Endpoints, Invitation, MAX_RANKS, Store, UniqueId};
+use crate::rendezvous::{Deadline, Endpoints, Interface, Invitation, MAX_RANKS, Store, UniqueId};
 use crate::transport::relay::Relay;
 use crate::transport::{Card, Listener, Transport};
 use crate::{runtime, timeline};
@@ -41,7 +41,7 @@ const TRANSPORT_VARIABLE: &str = "ASYNC_CCL_TRANSPORT";
 /// # Ok::<(), async_ccl::Error>(())
 /// ```
 ///
-/// A group has at most 1,024 ranks. Groups made by [`split`](Group::split),
+/// A group has at most 4,096 ranks. Groups made by [`split`](Group::split),
 /// [`duplicate`](Group::duplicate) and [`recover`](Group::recover) inherit the settings.
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -51,6 +51,7 @@ pub struct GroupBuilder {
     recovery_wait: Option<Duration>,
     transport: Option<Transport>,
     cluster: Option<u32>,
+    interface: Option<Interface>,
     invitation: Option<Invitation>,
     communicator: Option<Handle>,
 }
@@ -110,6 +111,15 @@ impl GroupBuilder {
         Self { cluster: Some(number), ..self }
     }
 
+    /// The network interface on which ranks on other hosts reach this one: a name such as `ib0`,
+    /// one of this host's addresses, or a list of either, of which the first that exists counts.
+    ///
+    /// The default is what `ASYNC_CCL_INTERFACE` says, or else the interface that leads to the
+    /// store. A job on one host stays on loopback.
+    pub fn interface(self, name: &str) -> Self {
+        Self { interface: Some(Interface::new(name)), ..self }
+    }
+
     /// Joins as `rank` of the `size` ranks that hold `id`, whatever the environment says.
     pub fn unique_id(self, id: UniqueId, rank: usize, size: usize) -> Self {
         Self { invitation: Some(Invitation::with_id(id, rank, size)), ..self }
@@ -155,9 +165,10 @@ impl GroupBuilder {
     /// Waits for all ranks and connects to them.
     ///
     /// Unless a [`unique_id`](Self::unique_id) or a [`store`](Self::store) was given, the variables
-    /// `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT` describe the job. With none of them
-    /// set, the group has this one rank. `ASYNC_CCL_SWITCH` and `ASYNC_CCL_TOKEN` can take the place
-    /// of the last two, as the arguments of [`switch`](Self::switch).
+    /// of a [launcher](crate::Placement) describe the job. Without one, the group has this one rank.
+    /// An `mpirun` on several hosts must also pass `MASTER_ADDR` and `MASTER_PORT`.
+    /// `ASYNC_CCL_SWITCH` and `ASYNC_CCL_TOKEN` can take the place of any address, as the arguments
+    /// of [`switch`](Self::switch).
     ///
     /// # Errors
     ///
@@ -172,6 +183,7 @@ impl GroupBuilder {
         let deadline = Deadline::after(self.join_deadline.unwrap_or(settings.deadline));
         let invitation =
             self.invitation.map_or_else(Invitation::from_env, |given| Ok(Some(given)))?;
+        let interface = self.interface.or_else(Interface::from_env);
         let (device, adopted) = (device.clone(), self.communicator);
         if adopted.is_some() {
             device.require_accelerator("a vendor's communicator")?;
@@ -182,7 +194,7 @@ impl GroupBuilder {
             };
             let (rank, size) = (invitation.rank, invitation.size);
             // The meeting may hold the store's server, which others need until they are connected.
-            let mut meeting = invitation.meet(deadline).await?;
+            let mut meeting = invitation.meet(interface, deadline).await?;
             settings.ip = (size > 1).then(|| meeting.listen_ip());
             settings.relay = meeting.relay();
             let listener = settings.listen(&device)?;

@@ -95,6 +95,7 @@ impl fmt::Display for Master {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
             Host::Ip(ip) => SocketAddr::new(*ip, self.port).fmt(f),
+            Host::Name(name) if name.contains(':') => write!(f, "[{name}]:{}", self.port),
             Host::Name(name) => write!(f, "{name}:{}", self.port),
         }
     }
@@ -122,6 +123,11 @@ pub(super) fn outward_ip(preferred: Option<IpAddr>) -> io::Result<IpAddr> {
         .or_else(by_name)
         .or_else(|| own.iter().copied().min_by_key(IpAddr::is_ipv6))
         .ok_or_else(|| io::Error::other("it has no network interface but loopback"))
+}
+
+/// Whether `ip` means nothing without an interface, which differs from host to host.
+pub(super) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 fn host_name() -> String {

@@ -1,34 +1,28 @@
-//! The variables that launchers set.
+//! The invitation in the environment: a launcher's own, or one to a switch.
 
-use std::ffi::OsString;
-use std::fmt::Display;
-use std::ops::RangeInclusive;
-use std::str::FromStr;
-
-use super::address::{Host, Master, Spread};
-use super::venue::Place;
+use super::launcher::Launch;
+use super::variables::{Variable, Variables};
 use super::{Endpoints, Invitation, MAX_RANKS};
 use crate::error::{Error, Result};
 
-/// Reads the environment through `lookup`. Returns `None` if no launcher has been here.
-pub(super) fn read(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Option<Invitation>> {
-    let variables = Variables(lookup);
-    match variables.get("ASYNC_CCL_SWITCH") {
-        Some(endpoints) => switch(&endpoints, &variables).map(Some),
-        None => torch(&variables),
+/// Returns `None` if no launcher has been here.
+pub(super) fn read(variables: Variables<'_>) -> Result<Option<Invitation>> {
+    if let Some(endpoints) = variables.get("ASYNC_CCL_SWITCH") {
+        return switch(&endpoints, variables).map(Some);
     }
+    let Some(launch) = Launch::detect_whole(variables)? else { return Ok(None) };
+    let (rank, size) = (launch.placement.rank(), launch.placement.size());
+    Ok(Some(Invitation { rank, size, place: launch.place(variables)? }))
 }
 
 /// A job that meets at a switch. Each cluster may have a launcher that knows only its own ranks.
-fn switch(endpoints: &Variable, variables: &Variables<'_>) -> Result<Invitation> {
-    let needs = |by: &Variable, name| {
-        let missing = || Error::invalid(format!("the environment has {} but not {name}", by.name));
-        variables.get(name).ok_or_else(missing)
+fn switch(endpoints: &Variable, variables: Variables<'_>) -> Result<Invitation> {
+    let token = variables.needed(endpoints, &["ASYNC_CCL_TOKEN"])?;
+    let Some(launch) = Launch::detect(variables)? else {
+        let size = variables.needed(endpoints, &["WORLD_SIZE"])?;
+        return Err(Error::invalid(format!("the environment has {} but not RANK", size.name)));
     };
-    let token = needs(endpoints, "ASYNC_CCL_TOKEN")?;
-    let launched = needs(endpoints, "WORLD_SIZE")?;
-    let mut size = launched.number(1..=MAX_RANKS)?;
-    let mut rank = needs(endpoints, "RANK")?.number(0..=size - 1)?;
+    let (mut rank, mut size) = (launch.placement.rank(), launch.placement.size());
 
     if let Some(list) = variables.get("ASYNC_CCL_CLUSTER_SIZES") {
         let sizes = list.value.split([',', ' ']).filter(|size| !size.is_empty());
@@ -38,92 +32,30 @@ fn switch(endpoints: &Variable, variables: &Variables<'_>) -> Result<Invitation>
             .ok_or_else(|| {
                 list.refuse(format!("a list like `8,4`, of {MAX_RANKS} ranks at most"))
             })?;
-        let cluster = needs(&list, "ASYNC_CCL_CLUSTER")?.number(0..=sizes.len() - 1)?;
+        let cluster = variables.needed(&list, &["ASYNC_CCL_CLUSTER"])?;
+        let cluster = cluster.number(0..=sizes.len() - 1)?;
         if sizes[cluster] != size {
             let wanted = format!("{}, which {} gives cluster {cluster}", sizes[cluster], list.name);
-            return Err(launched.refuse(wanted));
+            return Err(launch.size.refuse(wanted));
         }
         (rank, size) = (rank + sizes[..cluster].iter().sum::<usize>(), sizes.iter().sum());
     }
     Ok(Invitation::with_switch(Endpoints::new(&endpoints.value, &token.value), rank, size))
 }
 
-/// The variables of torchrun, which `async-ccl run` sets too.
-fn torch(variables: &Variables<'_>) -> Result<Option<Invitation>> {
-    let family = variables.family(["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"])?;
-    let Some([rank, size, host, port]) = family else { return Ok(None) };
-    let size = size.number(1..=MAX_RANKS)?;
-    let rank = rank.number(0..=size - 1)?;
-    let port = port.number(1..=u16::MAX)?;
-    let host = Host::parse(&host.value)
-        .ok_or_else(|| host.refuse("a host name or an IP address, without a port"))?;
-
-    let local_size = variables.get("LOCAL_WORLD_SIZE").map(|local| local.number(1..=usize::MAX));
-    let spread = match local_size.transpose()? {
-        Some(local_size) if local_size == size => Spread::OneHost,
-        Some(local_size) if local_size < size => Spread::SeveralHosts,
-        _ => Spread::Unknown,
-    };
-    let agent = variables.get("TORCHELASTIC_USE_AGENT_STORE");
-    let served_by_launcher = agent.is_some_and(|agent| agent.value == "True");
-    let place = Place::Master(Master { host, port, spread, served_by_launcher });
-    Ok(Some(Invitation { rank, size, place }))
-}
-
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
-
-impl Variables<'_> {
-    /// A variable that is blank counts as unset.
-    fn get(&self, name: &'static str) -> Option<Variable> {
-        let value = self.0(name)?.to_string_lossy().trim().to_owned();
-        (!value.is_empty()).then_some(Variable { name, value })
-    }
-
-    /// Variables that must be set all together or not at all.
-    fn family<const N: usize>(&self, names: [&'static str; N]) -> Result<Option<[Variable; N]>> {
-        let (set, missing): (Vec<_>, Vec<_>) =
-            names.into_iter().partition(|name| self.get(name).is_some());
-        if !set.is_empty() && !missing.is_empty() {
-            return Err(Error::invalid(format!(
-                "the environment has {} but not {}: set them all to join other ranks, or none to \
-                 run alone",
-                set.join(", "),
-                missing.join(", "),
-            )));
-        }
-        Ok(Vec::from_iter(set.into_iter().filter_map(|name| self.get(name))).try_into().ok())
-    }
-}
-
-struct Variable {
-    name: &'static str,
-    value: String,
-}
-
-impl Variable {
-    fn number<T: FromStr + PartialOrd + Display>(&self, range: RangeInclusive<T>) -> Result<T> {
-        let number = self.value.parse().ok().filter(|number| range.contains(number));
-        number.ok_or_else(|| {
-            self.refuse(format!("a whole number from {} to {}", range.start(), range.end()))
-        })
-    }
-
-    fn refuse(&self, wanted: impl Display) -> Error {
-        Error::invalid(format!("{} is `{}`, but must be {wanted}", self.name, self.value))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::ErrorKind;
+    use crate::rendezvous::address::{Master, Spread};
+    use crate::rendezvous::venue::Place;
 
     const GOOD: [(&str, &str); 4] =
         [("RANK", "1"), ("WORLD_SIZE", " 4\n"), ("MASTER_ADDR", "node0"), ("MASTER_PORT", "29500")];
 
     /// Later pairs win.
     fn parse(pairs: &[(&str, &str)]) -> Result<Option<Invitation>> {
-        read(&|name| pairs.iter().rfind(|pair| pair.0 == name).map(|pair| pair.1.into()))
+        read(Variables(&|name| pairs.iter().rfind(|pair| pair.0 == name).map(|pair| pair.1.into())))
     }
 
     fn master_with(name: &str, value: &str) -> Result<Master> {
@@ -152,7 +84,7 @@ mod tests {
             ("RANK", "4"),
             ("RANK", "-1"),
             ("WORLD_SIZE", "0"),
-            ("WORLD_SIZE", "1025"),
+            ("WORLD_SIZE", "4097"),
             ("MASTER_PORT", "0"),
             ("MASTER_PORT", "65536"),
             ("MASTER_ADDR", "node0:29500"),
@@ -180,7 +112,7 @@ mod tests {
             ("2,4", "", "the environment has ASYNC_CCL_CLUSTER_SIZES but not ASYNC_CCL_CLUSTER"),
             (",", "0", "ASYNC_CCL_CLUSTER_SIZES is"),
             ("4,0", "0", "ASYNC_CCL_CLUSTER_SIZES is"),
-            ("4,1021", "0", "ASYNC_CCL_CLUSTER_SIZES is"),
+            ("4,4093", "0", "ASYNC_CCL_CLUSTER_SIZES is"),
         ] {
             assert!(with(sizes, cluster).unwrap_err().starts_with(start), "{sizes}, {cluster}");
         }
@@ -210,7 +142,7 @@ mod tests {
             let value = String::from_iter((0..rng.u8(1..6)).filter_map(|_| rng.choice(pieces)));
             let name = GOOD[rng.usize(..4)].0;
             match parse(&[&GOOD[..], &[("RANK", "0"), (name, &value)]].concat()) {
-                Ok(found) => assert!(found.is_some_and(|it| it.rank < it.size && it.size <= 1024)),
+                Ok(found) => assert!(found.is_some_and(|it| it.rank < it.size && it.size <= 4096)),
                 Err(error) => assert!(error.to_string().contains(name), "{error}"),
             }
         }

@@ -22,14 +22,19 @@ mod chair;
 mod env;
 mod guest;
 mod id;
+mod interface;
+mod job;
+mod launcher;
 mod record;
 mod roll;
+mod signpost;
 mod store;
 mod switch;
 mod tcp;
 #[cfg(test)]
 mod tests;
 mod time;
+mod variables;
 mod venue;
 
 use std::io;
@@ -40,6 +45,8 @@ use tokio::task::spawn_blocking;
 
 use self::address::LOOPBACK;
 pub use self::id::UniqueId;
+pub(crate) use self::interface::Interface;
+pub use self::launcher::Placement;
 use self::record::{Attempt, Claim, Layout, POLL, Token};
 use self::roll::Roll;
 pub use self::store::Store;
@@ -49,15 +56,16 @@ pub use self::tcp::TcpStore;
 pub(crate) use self::tcp::{Desk, listen};
 use self::time::Backoff;
 pub(crate) use self::time::Deadline;
+use self::variables::Variables;
 use self::venue::{Place, Venue, unless_stuck};
 use crate::error::{Error, Result};
 use crate::transport::relay::Relay;
 
 /// The largest group.
-pub(crate) const MAX_RANKS: usize = 1024;
+pub(crate) const MAX_RANKS: usize = 4096;
 
 /// The version of all that ranks say to each other. Ranks that differ in it refuse to join.
-pub(crate) const PROTOCOL_VERSION: u16 = 1;
+pub(crate) const PROTOCOL_VERSION: u16 = 2;
 
 /// Who this process is in a group that has yet to form, and where to meet the others.
 #[derive(Clone, Debug)]
@@ -70,7 +78,7 @@ pub(crate) struct Invitation {
 impl Invitation {
     /// Reads a launcher's variables. Returns `None` if none of them is set.
     pub(crate) fn from_env() -> Result<Option<Self>> {
-        env::read(&|name| std::env::var_os(name))
+        env::read(Variables::REAL)
     }
 
     pub(crate) fn with_id(id: UniqueId, rank: usize, size: usize) -> Self {
@@ -86,11 +94,25 @@ impl Invitation {
     }
 
     /// Waits until every rank has come. A group of one touches no network.
-    pub(crate) async fn meet(self, deadline: Deadline) -> Result<Meeting> {
-        self.meet_speaking(PROTOCOL_VERSION, deadline).await
+    pub(crate) async fn meet(
+        self,
+        interface: Option<Interface>,
+        deadline: Deadline,
+    ) -> Result<Meeting> {
+        let allowed = match interface {
+            Some(interface) => interface.addresses().await?,
+            None => Vec::new(),
+        };
+        self.meet_speaking(PROTOCOL_VERSION, &allowed, deadline).await
     }
 
-    async fn meet_speaking(self, version: u16, deadline: Deadline) -> Result<Meeting> {
+    /// This rank will listen on one of the `allowed` addresses, or on any if there are none.
+    async fn meet_speaking(
+        self,
+        version: u16,
+        allowed: &[IpAddr],
+        deadline: Deadline,
+    ) -> Result<Meeting> {
         let Self { rank, size, place } = self;
         if !(1..=MAX_RANKS).contains(&size) {
             return Err(Error::invalid(format!("a group has 1 to {MAX_RANKS} ranks, not {size}")));
@@ -125,7 +147,7 @@ impl Invitation {
         };
         match outcome {
             Ok(Agreement { attempt, layout }) => {
-                let listen_ip = choose_ip(venue.own_ip(), layout, deadline).await?;
+                let listen_ip = choose_ip(venue.own_ip(), allowed, layout, deadline).await?;
                 let attempt = Attempt { size, ..attempt };
                 Ok(Meeting { rank, attempt, listen_ip, deadline, venue: Some(venue) })
             }
@@ -204,9 +226,21 @@ impl Meeting {
 }
 
 /// Picks the address to listen on, given this host's address on its way to the store.
-async fn choose_ip(own: Option<IpAddr>, layout: Layout, deadline: Deadline) -> Result<IpAddr> {
+async fn choose_ip(
+    own: Option<IpAddr>,
+    allowed: &[IpAddr],
+    layout: Layout,
+    deadline: Deadline,
+) -> Result<IpAddr> {
     if layout.one_network {
         return Ok(LOOPBACK);
+    }
+    if !allowed.is_empty() {
+        // The family in which ranks reached the store is known to work between hosts.
+        let proven = own.or(layout.store_ip);
+        let is_alike = |ip: &&IpAddr| proven.is_some_and(|it| it.is_ipv4() == ip.is_ipv4());
+        let exact = allowed.iter().find(|&&ip| Some(ip) == proven);
+        return Ok(*exact.or_else(|| allowed.iter().find(is_alike)).unwrap_or(&allowed[0]));
     }
     if let Some(ip) = own {
         return Ok(ip);

@@ -10,6 +10,8 @@ use socket2::{Domain, Socket, Type};
 use tokio::sync::Barrier;
 use tokio::time::sleep;
 
+use super::address::{Host, Spread};
+use super::job::Job;
 use super::record::{Cursor, Entry};
 use super::*;
 use crate::ErrorKind::{self, *};
@@ -63,7 +65,7 @@ fn from_variables(port: u16, agent_store: &str) -> Place {
         "TORCHELASTIC_USE_AGENT_STORE" => Some(agent_store.into()),
         _ => None,
     };
-    env::read(&lookup).unwrap().unwrap().place
+    env::read(Variables(&lookup)).unwrap().unwrap().place
 }
 
 /// A place where rank 0 serves, and a socket that keeps other tests off its port.
@@ -82,6 +84,7 @@ fn everywhere<F: Future<Output = ()> + Send + 'static>(test: impl Fn(Place) -> F
     let places = [
         own_port,
         from_variables(agent.local_addr().port(), "True"),
+        Place::Job(Job::on_this_host(&random().unwrap().to_string())),
         Place::Id(UniqueId::new().unwrap()),
         supplied(InMemory::default()),
     ];
@@ -89,7 +92,7 @@ fn everywhere<F: Future<Output = ()> + Send + 'static>(test: impl Fn(Place) -> F
 }
 
 async fn meet(place: &Place, rank: usize, size: usize, limit: Duration) -> Result<Meeting> {
-    Invitation { rank, size, place: place.clone() }.meet(Deadline::after(limit)).await
+    Invitation { rank, size, place: place.clone() }.meet(None, Deadline::after(limit)).await
 }
 
 /// Meets and swaps cards. Rank 0's card is empty.
@@ -172,7 +175,7 @@ fn a_group_of_one_leaves_the_store_alone() {
 #[test]
 fn impossible_ranks_and_sizes_are_refused() {
     let place = supplied(InMemory::default());
-    for (rank, size, text) in [(0, 0, "not 0"), (0, 1025, "not 1025"), (2, 2, "no rank 2")] {
+    for (rank, size, text) in [(0, 0, "not 0"), (0, 4097, "not 4097"), (2, 2, "no rank 2")] {
         assert_fails(
             runtime::block_on(meet(&place, rank, size, PATIENT)),
             InvalidArgument,
@@ -258,7 +261,7 @@ fn ranks_of_different_versions_are_all_told() {
     everywhere(|place| async move {
         let ranks = [(0, 1), (1, 1), (2, 9)].map(|(rank, version)| {
             let invitation = Invitation { rank, size: 3, place: place.clone() };
-            invitation.meet_speaking(version, Deadline::after(PATIENT))
+            invitation.meet_speaking(version, &[], Deadline::after(PATIENT))
         });
         for got in join_all(ranks).await {
             assert_fails(got, Mismatch, &[2], "protocol version: it is 1 on rank 0, but 9");
@@ -351,6 +354,68 @@ fn a_port_in_use_is_reported() {
     let port = owner.local_addr().unwrap().port();
     let got = run(async move { meet(&from_variables(port, "False"), 0, 2, PATIENT).await });
     assert_fails(got, Unavailable, &[], &format!("port {port} is already in use"));
+}
+
+#[test]
+fn jobs_with_the_same_ports_stay_apart_and_pass_a_silent_stranger() {
+    let stranger = TcpListener::bind("127.0.0.1:0").unwrap();
+    let free = [reserved_port(), reserved_port()];
+    let mut choices = Vec::from_iter(free.iter().map(|(place, _)| match place {
+        Place::Master(master) => master.clone(),
+        other => panic!("{other}"),
+    }));
+    choices.insert(0, choices[0].clone());
+    choices[0].port = stranger.local_addr().unwrap().port();
+    let [one, two, three] = ["one", "two", "three"].map(|name| {
+        let mut job = Job::on(name, Host::Ip(LOOPBACK), None, Spread::OneHost);
+        job.choices = choices.clone();
+        Place::Job(job)
+    });
+    run(async move {
+        let ranks = [(&one, 0), (&two, 0), (&two, 1), (&one, 1)];
+        let met = join_all(ranks.map(|(place, rank)| take_part(place, rank, 2))).await;
+        let [a, b, c, d] = [0, 1, 2, 3].map(|index| met[index].attempt.id);
+        assert!(a == d && b == c && a != b);
+        assert_fails(meet(&three, 0, 2, PATIENT).await, Unavailable, &[], "Set MASTER_PORT");
+    });
+}
+
+#[test]
+fn more_keys_than_one_request_holds_are_awaited_and_read_in_order() {
+    run(async {
+        let (place, deadline) = (Place::Id(UniqueId::new().unwrap()), Deadline::after(PATIENT));
+        let mut reader = Venue::enter(place.clone(), 0, deadline).await.unwrap();
+        let mut writer = Venue::enter(place, 1, deadline).await.unwrap();
+        let keys = Vec::from_iter((0..2 * venue::BATCH + 1).map(|key| key.to_string()));
+        let read = async {
+            reader.wait(&keys, deadline.at()).await.unwrap();
+            reader.get_many(&keys).await.unwrap()
+        };
+        let write = async {
+            for key in &keys {
+                writer.set(key, key.as_bytes()).await.unwrap();
+            }
+        };
+        assert!(join(read, write).await.0.iter().eq(keys.iter().map(String::as_bytes)));
+    });
+}
+
+#[test]
+fn an_interface_outranks_the_way_to_the_store_but_not_loopback() {
+    let [v4, v6, other_v4, other_v6] =
+        ["192.0.2.1", "2001:db8::1", "198.51.100.1", "2001:db8:1::1"].map(|it| it.parse().unwrap());
+    let choose = |own, allowed: &[IpAddr], one_network, store_ip| {
+        let layout = Layout { one_network, store_ip };
+        runtime::block_on(choose_ip(own, allowed, layout, Deadline::after(PATIENT))).unwrap()
+    };
+    assert_eq!(choose(Some(other_v4), &[], false, None), other_v4);
+    assert_eq!(choose(Some(other_v4), &[v4, v6], true, None), LOOPBACK);
+    assert_eq!(choose(Some(other_v4), &[v4, v6], false, None), v4);
+    assert_eq!(choose(Some(other_v4), &[v4, other_v4], false, None), other_v4);
+    assert_eq!(choose(Some(other_v4), &[v6], false, None), v6);
+    assert_eq!(choose(Some(other_v6), &[v4, v6], false, None), v6);
+    assert_eq!(choose(None, &[v4, v6], false, Some(other_v6)), v6);
+    assert_eq!(choose(None, &[v4, v6], false, None), v4);
 }
 
 #[test]

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
-use super::address::Master;
+use super::address::{Master, is_link_local};
+use super::job::Job;
 use super::roll::Roll;
+use super::signpost::Signpost;
 use super::store::Supplied;
 use super::tcp::{Client, Server, keep_trying, serve_on_first};
 use super::time::{Backoff, Deadline, GRACE};
@@ -19,10 +21,14 @@ use crate::transport::relay::Relay;
 /// Ranks with the same time limit reach their deadlines about this close together.
 const STAGGER: Duration = Duration::from_secs(1);
 
+/// The most keys in one request, which keeps requests small however large the group.
+pub(super) const BATCH: usize = 512;
+
 /// Where to meet.
 #[derive(Clone, Debug)]
 pub(super) enum Place {
     Master(Master),
+    Job(Job),
     Id(UniqueId),
     Supplied(Supplied),
     Switch(Endpoints),
@@ -33,8 +39,9 @@ pub(super) enum Place {
 pub(super) struct Venue {
     place: Place,
     link: Link,
-    /// The store at a [`Place::Master`], if this rank serves it.
+    /// The store at a [`Place::Master`] or a [`Place::Job`], if this rank serves it.
     server: Option<Server>,
+    _signpost: Option<Signpost>,
     /// The way to a [`Place::Switch`].
     pub(super) relay: Option<Arc<Relay>>,
 }
@@ -48,7 +55,9 @@ enum Link {
 impl Venue {
     /// Starts the store if that is this rank's job, and connects to it.
     pub(super) async fn enter(place: Place, rank: usize, deadline: Deadline) -> Result<Self> {
-        let (mut server, mut relay) = (None, None);
+        let (mut server, mut signpost, mut relay) = (None, None, None);
+        let blame =
+            |error| if place.is_served_by_rank_0() && rank > 0 { no_host(error) } else { error };
         let link = match &place {
             Place::Supplied(store) => Link::Supplied(store.clone(), Supplied::backoff()),
             Place::Id(id) => {
@@ -62,23 +71,28 @@ impl Venue {
             }
             Place::Master(master) => {
                 let name = master.to_string();
-                let rank_0_serves = !master.served_by_launcher;
-                if rank_0_serves && rank == 0 {
+                if !master.served_by_launcher && rank == 0 {
                     let resolved = keep_trying(&name, deadline, || master.resolve()).await?;
                     server = Some(serve_on_first(&master.listen_on(&resolved))?);
                 }
                 let connect = || async { Client::connect(&master.resolve().await?).await };
-                let client = keep_trying(&name, deadline, connect).await;
-                let blame = |error| if rank_0_serves && rank > 0 { no_host(error) } else { error };
+                Link::Tcp(keep_trying(&name, deadline, connect).await.map_err(blame)?)
+            }
+            Place::Job(job) => {
+                if rank == 0 {
+                    let served = job.serve(deadline).await?;
+                    (server, signpost) = (Some(served.0), served.1);
+                }
+                let client = keep_trying(&job.to_string(), deadline, || job.connect()).await;
                 Link::Tcp(client.map_err(blame)?)
             }
         };
-        Ok(Self { place, link, server, relay })
+        Ok(Self { place, link, server, _signpost: signpost, relay })
     }
 
     /// The place, if a store that has gone from it may be followed by another.
     pub(super) fn reusable_place(&self) -> Option<Place> {
-        matches!(self.place, Place::Master(_)).then(|| self.place.clone())
+        matches!(self.place, Place::Master(_) | Place::Job(_)).then(|| self.place.clone())
     }
 
     /// This host's address on its way to the store, unless that is loopback.
@@ -111,7 +125,13 @@ impl Venue {
 
     pub(super) async fn get_many(&mut self, keys: &[String]) -> io::Result<Vec<Vec<u8>>> {
         match &mut self.link {
-            Link::Tcp(client) => client.get_many(keys).await,
+            Link::Tcp(client) => {
+                let mut values = Vec::with_capacity(keys.len());
+                for batch in keys.chunks(BATCH) {
+                    values.extend(client.get_many(batch).await?);
+                }
+                Ok(values)
+            }
             Link::Supplied(store, _) => store.get_many(keys).await,
         }
     }
@@ -119,7 +139,15 @@ impl Venue {
     /// Returns when all `keys` exist, or at `limit`.
     pub(super) async fn wait(&mut self, keys: &[String], limit: Instant) -> io::Result<()> {
         match &mut self.link {
-            Link::Tcp(client) => client.wait(keys, limit).await,
+            Link::Tcp(client) => {
+                for batch in keys.chunks(BATCH) {
+                    client.wait(batch, limit).await?;
+                    if Instant::now() >= limit {
+                        break;
+                    }
+                }
+                Ok(())
+            }
             Link::Supplied(store, backoff) => store.wait(keys, limit, backoff).await,
         }
     }
@@ -153,16 +181,12 @@ impl Venue {
             let message = format!("{expired}, as far as is known: {place} failed: {cause}");
             return Error::blaming(expired.kind(), roll.absent(), message);
         }
-        match place {
-            Place::Master(master) if !master.served_by_launcher && self.server.is_none() => {
-                let message = format!("rank 0 left during start-up and closed {place}; {roll}");
-                Error::blaming(ErrorKind::PeerLost, [0], message)
-            }
-            _ => {
-                let message = format!("{place} failed during start-up: {cause}; {roll}");
-                Error::new(ErrorKind::Unavailable, message)
-            }
+        if place.is_served_by_rank_0() && self.server.is_none() {
+            let message = format!("rank 0 left during start-up and closed {place}; {roll}");
+            return Error::blaming(ErrorKind::PeerLost, [0], message);
         }
+        let message = format!("{place} failed during start-up: {cause}; {roll}");
+        Error::new(ErrorKind::Unavailable, message)
     }
 
     /// Leaves after a failure. If the store is in this process, which may be about to exit, the
@@ -179,10 +203,17 @@ impl Venue {
     }
 }
 
+impl Place {
+    fn is_served_by_rank_0(&self) -> bool {
+        matches!(self, Self::Master(Master { served_by_launcher: false, .. }) | Self::Job(_))
+    }
+}
+
 impl std::fmt::Display for Place {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Master(master) => write!(f, "the store at {master}"),
+            Self::Job(job) => write!(f, "the store at {job}"),
             Self::Id(id) => write!(f, "the unique id's store at {}", id.address()),
             Self::Supplied(_) => f.write_str("the store"),
             Self::Switch(_) => f.write_str("the switch"),
@@ -200,7 +231,8 @@ pub(super) async fn unless_stuck<T>(
 }
 
 fn outward(ip: IpAddr) -> Option<IpAddr> {
-    Some(ip.to_canonical()).filter(|ip| !ip.is_loopback() && !ip.is_unspecified())
+    Some(ip.to_canonical())
+        .filter(|&ip| !ip.is_loopback() && !ip.is_unspecified() && !is_link_local(ip))
 }
 
 fn silent(place: &Place, deadline: Deadline) -> Error {

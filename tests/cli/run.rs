@@ -189,7 +189,7 @@ fn a_program_that_cannot_start_is_explained() {
 
 #[test]
 fn bad_options_are_refused() {
-    for flags in ["-n 0", "-n 1025", "-n two", "-n 1 --grace nan", "-n 1 --grace 1e30"] {
+    for flags in ["-n 0", "-n 4097", "-n two", "-n 1 --grace nan", "-n 1 --grace 1e30"] {
         Program::run(&mut run(flags, "true")).assert(2, "invalid value");
     }
     Program::run(Command::new(ASYNC_CCL).args(["run", "-n", "2"])).assert(2, "<PROGRAM>");

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use async_ccl::Device;
+use async_ccl::{Device, Placement};
 
 use crate::launch::Variables;
 
@@ -111,14 +111,15 @@ impl Devices {
     }
 
     /// Opens the device of the rank that this process is.
-    pub fn open_own(&self) -> Result<Device> {
-        let number = |name| env::var(name).ok()?.trim().parse::<usize>().ok();
+    pub fn open_own(&self, placement: &Placement) -> Result<Device> {
         let name = match (env::var(OWN_DEVICE), &self.names()[..]) {
             (Ok(name), _) => name,
-            (_, [first]) => first.plus(number("LOCAL_RANK").unwrap_or(0)).to_string(),
+            (_, [first]) => first.plus(placement.local_rank().unwrap_or(0)).to_string(),
             (_, names) => {
-                let own = number("RANK").and_then(|rank| names.get(rank));
-                own.context("--device lists no device for this RANK")?.to_string()
+                let rank = placement.rank();
+                let own = names.get(rank);
+                own.with_context(|| format!("--device lists no device for rank {rank}"))?
+                    .to_string()
             }
         };
         Ok(name.parse()?)

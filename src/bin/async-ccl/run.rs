@@ -16,9 +16,9 @@ use crate::launch::{self, Job};
 /// and the exit status is that of the first to fail.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// How many ranks to start, up to 1024
+    /// How many ranks to start, up to 4096
     #[arg(short = 'n', long, value_name = "N")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=4096))]
     ranks: usize,
 
     /// Let the other ranks go on when one fails, and succeed if any rank succeeds

@@ -9,11 +9,12 @@ use tokio::sync::Semaphore;
 use super::server::{Shared, serve};
 use super::wire::{Limits, Request, malformed};
 use crate::rendezvous::MAX_RANKS;
+use crate::rendezvous::venue::BATCH;
 
 const MAX_CLIENTS: usize = 2 * MAX_RANKS;
-/// Twice what a meeting of the largest group asks for.
-const REQUEST: Limits = Limits { keys: 2 * MAX_RANKS, bytes: 128 << 10 };
-/// What may be written before the store is next emptied: some 60 meetings of the largest group.
+/// A meeting's longest request is the log entry that seats the largest group, of under 90 KiB.
+const REQUEST: Limits = Limits { keys: 4 * BATCH, bytes: 128 << 10 };
+/// What may be written before the store is next emptied: some 20 meetings of the largest group.
 const WRITTEN: Limits = Limits { keys: 256 << 10, bytes: 64 << 20 };
 
 /// See the [module](self). It is emptied whenever its last client leaves.

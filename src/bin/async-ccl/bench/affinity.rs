@@ -2,15 +2,16 @@
 
 use std::io;
 
-/// Binds this thread, and those it starts later, to the core that `LOCAL_RANK` picks.
+use async_ccl::Placement;
+
+/// Binds this thread, and those it starts later, to the core that its local rank picks.
 ///
 /// Does nothing if the host's ranks outnumber the cores that this process may use.
 #[cfg(target_os = "linux")]
-pub fn bind_to_own_core() -> io::Result<()> {
+pub fn bind_to_own_core(placement: &Placement) -> io::Result<()> {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-    let variable = |name| std::env::var(name).ok()?.parse::<usize>().ok();
-    let (Some(rank), Some(ranks)) = (variable("LOCAL_RANK"), variable("LOCAL_WORLD_SIZE")) else {
+    let (Some(rank), Some(ranks)) = (placement.local_rank(), placement.local_size()) else {
         return Ok(());
     };
     let allowed = sched_getaffinity(None)?;
@@ -32,6 +33,6 @@ fn first_sibling(cpu: usize) -> Option<usize> {
 }
 
 #[cfg(not(target_os = "linux"))]
-pub fn bind_to_own_core() -> io::Result<()> {
+pub fn bind_to_own_core(_: &Placement) -> io::Result<()> {
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! `async-ccl bench`: times the library's operations and checks their results.
 //!
-//! Started by hand, it launches itself once per rank. Started with `RANK` set, it is that rank.
+//! Started by hand, it launches itself once per rank. Started by a launcher, it is one rank.
 
 mod affinity;
 mod case;
@@ -12,13 +12,12 @@ mod raw;
 mod report;
 mod sizes;
 
-use std::env;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use async_ccl::half::{bf16, f16};
-use async_ccl::{Group, ReduceOp, Transport};
+use async_ccl::{Group, Placement, ReduceOp, Transport};
 use clap::builder::RangedU64ValueParser;
 
 use self::case::{Buffers, Case, Sample};
@@ -97,15 +96,13 @@ pub fn main(args: Args) -> Result<ExitCode> {
         args.is_on_host() || args.buffers == Buffers::Allocated,
         "only the host can adopt buffers"
     );
-    if env::var_os("RANK").is_none() {
-        return start_ranks(&args, &sizes);
-    }
+    let Some(placement) = Placement::from_env()? else { return start_ranks(&args, &sizes) };
     // Threads inherit the binding, so it comes before the library starts any. An accelerator has
     // several that are busy at once.
     if args.is_on_host() {
-        affinity::bind_to_own_core().context("cannot bind this rank to a core")?;
+        affinity::bind_to_own_core(&placement).context("cannot bind this rank to a core")?;
     }
-    futures_lite::future::block_on(be_a_rank(&args, &sizes))?;
+    futures_lite::future::block_on(be_a_rank(&args, &placement, &sizes))?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -130,12 +127,12 @@ fn physical_memory() -> Option<Size> {
     total.trim().parse().ok()
 }
 
-async fn be_a_rank(args: &Args, sizes: &[Size]) -> Result<()> {
+async fn be_a_rank(args: &Args, placement: &Placement, sizes: &[Size]) -> Result<()> {
     let mut builder = Group::builder();
     if let Some(transport) = args.transport {
         builder = builder.transport(transport);
     }
-    let mut world = builder.join(&args.devices.open_own()?).await?;
+    let mut world = builder.join(&args.devices.open_own(placement)?).await?;
     let size = world.size();
     ensure!(
         size >= 2 || !args.is_on_host(),

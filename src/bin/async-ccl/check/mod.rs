@@ -1,6 +1,6 @@
 //! `async-ccl check`: tries each feature on a device, with data that is verified.
 //!
-//! Started by hand, it launches itself once per rank. Started with `RANK` set, it is that rank.
+//! Started by hand, it launches itself once per rank. Started by a launcher, it is one rank.
 //! The ranks pool their findings through a group on the host, which no device's failure touches.
 
 mod collectives;
@@ -11,12 +11,11 @@ mod report;
 mod streams;
 mod watchdog;
 
-use std::env;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use async_ccl::{Capabilities, Device, Group, GroupBuilder, OpKind, ReduceOp};
+use async_ccl::{Capabilities, Device, Group, GroupBuilder, OpKind, Placement, ReduceOp};
 use clap::builder::RangedU64ValueParser;
 
 use self::report::{Report, Verdict};
@@ -116,8 +115,8 @@ impl Rig {
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    if env::var_os("RANK").is_some() {
-        return be_a_rank(&args);
+    if let Some(placement) = Placement::from_env()? {
+        return be_a_rank(&args, &placement);
     }
     let ranks = args.devices.ranks(args.ranks, MAX_RANKS)?;
     launch::launch(&Job {
@@ -128,10 +127,10 @@ pub fn main(args: Args) -> Result<ExitCode> {
     })
 }
 
-fn be_a_rank(args: &Args) -> Result<ExitCode> {
-    let mut report = Report::new(env::var("RANK")?.trim() == "0");
+fn be_a_rank(args: &Args, placement: &Placement) -> Result<ExitCode> {
+    let mut report = Report::new(placement.rank() == 0);
     let watchdog = Watchdog::start(args.timeout, report.is_speaker())?;
-    let outcome = run_checks(args, &mut report, &watchdog);
+    let outcome = run_checks(args, placement, &mut report, &watchdog);
     if let Err(error) = outcome {
         report.abandon(watchdog.step(), &error)?;
     }
@@ -141,7 +140,12 @@ fn be_a_rank(args: &Args) -> Result<ExitCode> {
 }
 
 /// An error is one after which no other check can run.
-fn run_checks(args: &Args, report: &mut Report, watchdog: &Watchdog) -> Result<()> {
+fn run_checks(
+    args: &Args,
+    placement: &Placement,
+    report: &mut Report,
+    watchdog: &Watchdog,
+) -> Result<()> {
     // An operation's own error says more than the watchdog can, so it should come first.
     let builder = Group::builder().deadline(args.timeout / 2).recovery_wait(args.timeout / 4);
     let mut control = Group::builder().deadline(2 * args.timeout).blocking_join(&Device::host())?;
@@ -153,7 +157,7 @@ fn run_checks(args: &Args, report: &mut Report, watchdog: &Watchdog) -> Result<(
     ensure!(args.ranks.is_none_or(|it| it == size), "--ranks differs from WORLD_SIZE ({size})");
 
     watchdog.begin("device");
-    let device = args.devices.open_own();
+    let device = args.devices.open_own(placement);
     report.devices(&mut control, &device)?;
     let device = device?;
 

@@ -1,0 +1,35 @@
+//! `paddle.distributed.launch`, which picks a free port for rank 0 to serve on.
+
+use super::{Host, Launch, Launcher, Place, Variables, count, given_address};
+use crate::error::Result;
+
+const RANK: &[&str] = &["PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"];
+const SIZE: &[&str] = &["PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE"];
+
+pub(super) const PADDLE: Launcher = Launcher {
+    sign: |variables| variables.any(RANK).or_else(|| variables.any(SIZE)),
+    rank: RANK,
+    size: SIZE,
+    local_rank: &["PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE"],
+    local_size: |variables| count(variables, "PADDLE_LOCAL_SIZE"),
+    place,
+};
+
+fn place(variables: Variables<'_>, launch: &Launch) -> Result<Place> {
+    let (host, port) = match given_address(variables)? {
+        (Some(host), Some(port)) => (host, port),
+        _ => {
+            let names = ["PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"];
+            let endpoints = variables.needed(&launch.sign, &names)?;
+            first_endpoint(&endpoints.value)
+                .ok_or_else(|| endpoints.refuse("a host and a port, as in `node0:6170`"))?
+        }
+    };
+    Ok(Place::Master(launch.placement.master(host, port)))
+}
+
+/// The port is always there, so an IPv6 address is clear without brackets.
+fn first_endpoint(list: &str) -> Option<(Host, u16)> {
+    let (host, port) = list.split(',').next()?.trim().rsplit_once(':')?;
+    Some((Host::parse(host)?, port.parse().ok().filter(|&port| port > 0)?))
+}

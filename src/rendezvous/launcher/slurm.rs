@@ -1,0 +1,79 @@
+//! Slurm's `srun`. Only the variables of a *step* count: a batch script has the job's, and is no
+//! rank.
+
+use super::host_list::HostList;
+use super::{Host, Launch, Launcher, MAX_RANKS, Place, Spread, Variable, Variables, given_address};
+use crate::error::{Error, Result};
+use crate::rendezvous::job::Job;
+
+const STEP: &[&str] = &["SLURM_STEP_ID", "SLURM_STEPID"];
+/// Ids from here on stand for a batch script, the shell of `salloc` and the like.
+const FIRST_SPECIAL_STEP: i64 = 0xFFFF_FFF0;
+
+pub(super) const SLURM: Launcher = Launcher {
+    sign,
+    rank: &["SLURM_PROCID"],
+    size: &["SLURM_STEP_NUM_TASKS"],
+    local_rank: &["SLURM_LOCALID"],
+    local_size,
+    place,
+};
+
+fn sign(variables: Variables<'_>) -> Option<Variable> {
+    let step = variables.any(STEP);
+    let number = step.as_ref().and_then(|step| step.value.parse().ok());
+    let is_special = number.is_some_and(|number| !(0..FIRST_SPECIAL_STEP).contains(&number));
+    // What is typed into `srun --pty bash` runs once, however many tasks the step has.
+    if is_special || variables.get("SLURM_PTY_PORT").is_some() {
+        return None;
+    }
+    step.or_else(|| variables.any(&["SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"]))
+}
+
+fn local_size(variables: Variables<'_>) -> Result<Option<usize>> {
+    let counts = variables.get("SLURM_STEP_TASKS_PER_NODE");
+    let Some((counts, node)) = counts.zip(variables.get("SLURM_NODEID")) else { return Ok(None) };
+    let node = node.number(0..=MAX_RANKS - 1)?;
+    let wanted = || counts.refuse(format!("a list like `2(x3),1` that reaches host {node}"));
+    tasks_on(node, &counts.value).ok_or_else(wanted).map(Some)
+}
+
+/// Looks a host up in a list like `2(x3),1`: three hosts with two tasks, and one with one.
+fn tasks_on(mut node: usize, counts: &str) -> Option<usize> {
+    for run in counts.split(',').map(str::trim) {
+        let repeated = run.strip_suffix(')').and_then(|run| run.split_once("(x"));
+        let (tasks, hosts) = repeated.unwrap_or((run, "1"));
+        let tasks = tasks.parse().ok().filter(|tasks| (1..=MAX_RANKS).contains(tasks))?;
+        match node.checked_sub(hosts.parse().ok()?) {
+            Some(later) => node = later,
+            None => return Some(tasks),
+        }
+    }
+    None
+}
+
+fn place(variables: Variables<'_>, launch: &Launch) -> Result<Place> {
+    let needed = |names| variables.needed(&launch.sign, names);
+    let (job, step) = (needed(&["SLURM_JOB_ID", "SLURM_JOBID"])?, needed(STEP)?);
+    let name = format!("Slurm step {}.{}", job.value, step.value);
+
+    let list = needed(&["SLURM_STEP_NODELIST"])?;
+    let refuse = |why| list.refuse(format!("a list of hosts like `node[01-04,07]`: {why}"));
+    let hosts = HostList::parse(&list.value).map_err(refuse)?;
+    let spread = if hosts.len() == 1 { Spread::OneHost } else { Spread::SeveralHosts };
+
+    let (host, port) = given_address(variables)?;
+    if spread == Spread::OneHost && port.is_none() {
+        return Ok(Place::Job(Job::on_this_host(&name)));
+    }
+    let is_astray = variables.get("SLURM_NODEID").is_some_and(|node| node.value != "0");
+    if host.is_none() && launch.placement.rank == 0 && is_astray {
+        return Err(Error::invalid(format!(
+            "rank 0 is not on the first host of {name}, so the ranks need MASTER_ADDR to name its \
+             host"
+        )));
+    }
+    let host = host.or_else(|| Host::parse(&hosts.get(0)?));
+    let host = host.ok_or_else(|| refuse("the first is no host name"))?;
+    Ok(Place::Job(Job::on(&name, host, port, spread)))
+}

@@ -1,0 +1,173 @@
+//! What each launcher's variables come to.
+
+use super::*;
+use crate::rendezvous::{Invitation, env};
+
+const TORCH: &str =
+    "RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=t MASTER_PORT=1";
+const PADDLE: &str = "PADDLE_TRAINER_ID=2 PADDLE_TRAINERS_NUM=4 PADDLE_LOCAL_RANK=0 \
+    PADDLE_LOCAL_SIZE=2 PADDLE_MASTER=p:6170";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=5 \
+    OMPI_COMM_WORLD_LOCAL_RANK=3 OMPI_COMM_WORLD_LOCAL_SIZE=5 PMIX_NAMESPACE=77";
+const MPICH: &str = "PMI_RANK=4 PMI_SIZE=6 MPI_LOCALRANKID=4 MPI_LOCALNRANKS=6";
+const SLURM: &str = "SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=7 SLURM_NTASKS=64 SLURM_LOCALID=0 \
+    SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1 SLURM_STEP_NODELIST=n[08-10],m \
+    SLURM_JOB_ID=900 SLURM_STEP_ID=0";
+
+/// Runs `read` in the environment that `settings` spell out. Later ones win.
+fn within<T>(settings: &[&str], read: fn(Variables<'_>) -> Result<T>) -> Result<T, String> {
+    let pairs = || settings.iter().flat_map(|it| it.split(' ')).filter_map(|it| it.split_once('='));
+    let lookup = |name: &str| pairs().rfind(|pair| pair.0 == name).map(|pair| pair.1.into());
+    read(Variables(&lookup)).map_err(|error| error.to_string())
+}
+
+fn placement(settings: &[&str]) -> Option<[usize; 4]> {
+    let it = within(settings, Launch::detect).unwrap()?.placement;
+    Some([it.rank(), it.size(), it.local_rank().unwrap(), it.local_size().unwrap()])
+}
+
+fn invitation(settings: &[&str]) -> Result<Option<Invitation>, String> {
+    within(settings, env::read)
+}
+
+fn place(settings: &[&str]) -> Place {
+    invitation(settings).unwrap().unwrap().place
+}
+
+fn address(settings: &[&str]) -> String {
+    place(settings).to_string().replace("the store at ", "")
+}
+
+#[track_caller]
+fn assert_refused(settings: &[&str], text: &str) {
+    let error = invitation(settings).unwrap_err();
+    assert!(error.contains(text), "{error}");
+}
+
+#[test]
+fn the_innermost_launcher_places_the_process() {
+    let nest = [TORCH, PADDLE, OPEN_MPI, MPICH, SLURM];
+    let expected = [[1, 2, 1, 2], [2, 4, 0, 2], [3, 5, 3, 5], [4, 6, 4, 6], [6, 7, 0, 1]];
+    for (depth, expected) in expected.into_iter().enumerate() {
+        assert_eq!(placement(&nest[depth..]), Some(expected));
+    }
+    assert_eq!(placement(&[SLURM, "SLURM_NODEID=2"]), Some([6, 7, 0, 2]));
+}
+
+#[test]
+fn srun_is_still_the_launcher_with_pmi_or_an_exported_world_size() {
+    for extra in ["PMI_RANK=6 PMI_SIZE=7", "WORLD_SIZE=64"] {
+        assert_eq!(placement(&[SLURM, extra]), placement(&[SLURM]));
+        assert_eq!(address(&[SLURM, extra]), address(&[SLURM]));
+    }
+}
+
+#[test]
+fn batch_scripts_and_interactive_shells_are_not_ranks() {
+    for settings in [
+        &["SLURM_JOB_ID=900 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8"][..],
+        &[SLURM, "SLURM_STEP_ID=4294967290"],
+        &[SLURM, "SLURM_STEP_ID=-5"],
+        &[SLURM, "SLURM_PTY_PORT=4000"],
+    ] {
+        assert_eq!(placement(settings), None);
+        assert!(invitation(settings).unwrap().is_none());
+    }
+}
+
+#[test]
+fn a_partly_set_family_names_what_is_missing_and_borrows_from_no_other() {
+    let slurm = "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_JOB_ID SLURM_STEP_ID SLURM_STEP_NODELIST";
+    for (family, needed) in [
+        (TORCH, "WORLD_SIZE MASTER_ADDR MASTER_PORT"),
+        (PADDLE, "PADDLE_TRAINER_ID PADDLE_TRAINERS_NUM PADDLE_MASTER"),
+        (OPEN_MPI, "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE"),
+        (MPICH, "PMI_RANK PMI_SIZE"),
+        (SLURM, slurm),
+    ] {
+        for name in needed.split(' ') {
+            assert_refused(&[SLURM, family, &format!("{name}=")], &format!("but not {name}"));
+        }
+    }
+    assert_refused(&["PMI_ID=0 MPI_LOCALRANKID=0"], "has PMI_ID but not PMI_SIZE");
+}
+
+#[test]
+fn every_bad_value_is_quoted() {
+    for (family, name, value) in [
+        (TORCH, "LOCAL_RANK", "-1"),
+        (PADDLE, "PADDLE_MASTER", "p"),
+        (PADDLE, "PADDLE_MASTER", "p:0"),
+        (OPEN_MPI, "OMPI_COMM_WORLD_RANK", "5"),
+        (OPEN_MPI, "MASTER_PORT", "http"),
+        (MPICH, "PMI_SIZE", "4097"),
+        (MPICH, "MPI_LOCALNRANKS", "0"),
+        (SLURM, "SLURM_STEP_NODELIST", "n[1-"),
+        (SLURM, "SLURM_STEP_TASKS_PER_NODE", "2(x3)"),
+        (SLURM, "SLURM_STEP_TASKS_PER_NODE", "2(x"),
+    ] {
+        assert_refused(&[family, &format!("{name}={value}")], &format!("{name} is `{value}`"));
+    }
+}
+
+#[test]
+fn mpi_on_several_hosts_says_what_to_pass() {
+    for (family, apart, options) in [
+        (OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_SIZE=2", "-x MASTER_ADDR=node0 -x MASTER_PORT="),
+        (MPICH, "MPI_LOCALNRANKS=2", "-genv MASTER_ADDR node0 -genv MASTER_PORT "),
+        (MPICH, "MPI_LOCALNRANKS=", "does not say that this job is on one host"),
+    ] {
+        assert_refused(&[family, apart], options);
+        assert_refused(&[family, apart], "needs MASTER_ADDR and MASTER_PORT.");
+        assert_refused(&[family, apart, "MASTER_ADDR=a"], "needs MASTER_PORT.");
+        assert_refused(&[family, apart, "MASTER_PORT=7"], "needs MASTER_ADDR.");
+        assert_eq!(address(&[family, apart, "MASTER_ADDR=::1 MASTER_PORT=7"]), "[::1]:7");
+        assert_eq!(address(&[family, "MASTER_PORT=7"]), "127.0.0.1:7");
+    }
+}
+
+#[test]
+fn ranks_of_one_job_agree_on_a_place_that_other_jobs_do_not_have() {
+    let one_host = "SLURM_STEP_NODELIST=n08";
+    for (job, same, other) in [
+        ([OPEN_MPI, ""], "OMPI_COMM_WORLD_RANK=0", "PMIX_NAMESPACE=78"),
+        ([OPEN_MPI, ""], "OMPI_COMM_WORLD_RANK=0", "PMIX_SERVER_URI2=elsewhere"),
+        ([SLURM, one_host], "SLURM_PROCID=1", "SLURM_STEP_ID=1"),
+        ([SLURM, ""], "SLURM_PROCID=0 SLURM_NODEID=0", "SLURM_STEP_ID=1"),
+        ([SLURM, ""], "SLURM_PROCID=0 SLURM_NODEID=0", "SLURM_JOB_ID=901"),
+    ] {
+        let with = |change| format!("{:?}", place(&[job[0], job[1], change]));
+        assert_eq!(with(""), with(same));
+        assert_ne!(with(""), with(other));
+    }
+}
+
+#[test]
+fn a_slurm_step_meets_on_its_first_host_unless_told_otherwise() {
+    let Place::Job(job) = place(&[SLURM]) else { panic!() };
+    assert_eq!(job.choices.len(), 4);
+    for Master { host, port, spread, .. } in job.choices {
+        assert_eq!((host, spread), (Host::Name("n08".into()), Spread::SeveralHosts));
+        assert!((20_000..29_000).contains(&port));
+    }
+    assert_eq!(address(&[SLURM, "MASTER_PORT=7"]), "n08:7");
+    assert_eq!(address(&[SLURM, "MASTER_ADDR=a"]), address(&[SLURM]).replace("n08", "a"));
+    assert_refused(&[SLURM, "SLURM_PROCID=0"], "need MASTER_ADDR");
+}
+
+#[test]
+fn paddle_meets_where_its_own_workers_would() {
+    let endpoints = "PADDLE_TRAINER_ENDPOINTS=fd00::1:61,fd00::2:62";
+    assert_eq!(address(&[PADDLE, endpoints]), "p:6170");
+    assert_eq!(address(&[PADDLE, endpoints, "PADDLE_MASTER="]), "[fd00::1]:61");
+    assert_eq!(address(&[PADDLE, "PADDLE_MASTER=[::1]:9"]), "[::1]:9");
+    assert_eq!(address(&[PADDLE, "MASTER_ADDR=a MASTER_PORT=7"]), "a:7");
+}
+
+#[test]
+fn a_switch_serves_under_any_launcher() {
+    let switch = "ASYNC_CCL_SWITCH=relay:1 ASYNC_CCL_TOKEN=t ASYNC_CCL_CLUSTER_SIZES=2,6 \
+        ASYNC_CCL_CLUSTER=1";
+    let found = invitation(&[MPICH, "MPI_LOCALNRANKS=2", switch]).unwrap().unwrap();
+    assert!(matches!(found, Invitation { rank: 6, size: 8, place: Place::Switch(_) }));
+}

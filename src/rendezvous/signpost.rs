@@ -1,0 +1,57 @@
+//! A Unix socket, named after a job, that tells the port of the job's store.
+//!
+//! The name is abstract, so it leaves no file and goes with its process, however that ends.
+
+use std::io;
+use std::time::Duration;
+
+use rustix::process::geteuid;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::AbortHandle;
+use tokio::time::sleep;
+
+/// Only Linux has abstract names.
+pub(super) const IS_SUPPORTED: bool = cfg!(target_os = "linux");
+
+/// The pause after a failed `accept`, which usually means that descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+
+/// It comes down soon after it is dropped.
+#[derive(Debug)]
+pub(super) struct Signpost(AbortHandle);
+
+impl Signpost {
+    pub(super) fn raise(job: u128, port: u16) -> io::Result<Self> {
+        let listener = UnixListener::bind(name(job))?;
+        let task = tokio::spawn(async move {
+            loop {
+                match listener.accept().await {
+                    // A new socket has room for two bytes, so no reader can hold this up.
+                    Ok((mut stream, _)) => drop(stream.write_u16(port).await),
+                    Err(_) => sleep(ACCEPT_PAUSE).await,
+                }
+            }
+        });
+        Ok(Self(task.abort_handle()))
+    }
+}
+
+impl Drop for Signpost {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// The port that the signpost of `job` tells.
+pub(super) async fn read(job: u128) -> io::Result<u16> {
+    let mut stream = UnixStream::connect(name(job)).await?;
+    if stream.peer_cred()?.uid() != geteuid().as_raw() {
+        return Err(io::Error::other("another user has taken its name"));
+    }
+    stream.read_u16().await
+}
+
+fn name(job: u128) -> String {
+    format!("\0async-ccl/job/{}/{job:032x}", geteuid().as_raw())
+}

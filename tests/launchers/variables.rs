@@ -1,0 +1,84 @@
+//! Processes that are given a launcher's variables by hand.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::{self, Command};
+
+use socket2::{Domain, Socket, Type};
+
+use crate::program::Program;
+use crate::{PROGRAM, assert_greeted, hello};
+
+/// A port that a server can take, and a socket that keeps other tests off it.
+pub fn reserve_port() -> (String, Socket) {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+    (socket.local_addr().unwrap().as_socket().unwrap().port().to_string(), socket)
+}
+
+/// Runs `words` as two ranks, with `#` in `settings` standing for the rank. Returns their output.
+fn run_pair(settings: &str, words: &[&str]) -> String {
+    let ranks = ["1", "0"].map(|rank| {
+        let settings = settings.replace('#', rank);
+        Program::start(Command::new("env").args(settings.split_whitespace()).args(words))
+    });
+    ranks.map(|rank| rank.finish().text().to_owned()).concat()
+}
+
+#[test]
+fn examples_and_bench_are_ranks_under_every_launcher() {
+    let (job, (port, _reserved), hello) = (process::id(), reserve_port(), hello());
+    for settings in [
+        format!(
+            "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_RANK=# \
+             OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE=test-{job}"
+        ),
+        "PMI_RANK=# PMI_SIZE=2 MPI_LOCALRANKID=# MPI_LOCALNRANKS=2".into(),
+        format!(
+            "SLURM_PROCID=# SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID={job} SLURM_STEP_ID=0 \
+             SLURM_STEP_NODELIST=node[07]"
+        ),
+        format!(
+            "SLURM_PROCID=# SLURM_STEP_NUM_TASKS=2 SLURM_JOB_ID={job} SLURM_STEP_ID=1 \
+             SLURM_STEP_NODELIST=127.0.0.[1-2] MASTER_PORT={port}"
+        ),
+        format!("PADDLE_TRAINER_ID=# PADDLE_TRAINERS_NUM=2 PADDLE_MASTER=localhost:{port}"),
+    ] {
+        assert_greeted(&run_pair(&settings, &[hello.to_str().unwrap()]), 2);
+        let table = run_pair(&settings, &[PROGRAM, "bench", "--op=barrier", "--json"]);
+        assert_eq!(table.matches("barrier").count(), 1, "{settings}: {table}");
+    }
+}
+
+#[test]
+fn the_local_rank_picks_the_device() {
+    let (port, _reserved) = reserve_port();
+    let settings = format!(
+        "PMI_RANK=0 PMI_SIZE=1 MPI_LOCALRANKID=1000 MASTER_PORT={port} {PROGRAM} bench --device=npu:7"
+    );
+    Program::run(Command::new("env").args(settings.split(' '))).assert(1, "npu:1007");
+}
+
+#[test]
+fn an_interface_is_checked_before_joining() {
+    let (port, _reserved) = reserve_port();
+    let job = format!("RANK=# WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}");
+    let (hello, known) = (hello(), format!("{job} ASYNC_CCL_INTERFACE=absent0,lo"));
+    assert_greeted(&run_pair(&known, &[hello.to_str().unwrap()]), 2);
+
+    let unknown = job.replace('#', "0") + " ASYNC_CCL_INTERFACE=absent0";
+    let outcome = Program::run(Command::new("env").args(unknown.split(' ')).arg(hello));
+    outcome.assert(1, "ASYNC_CCL_INTERFACE is `absent0`").assert(1, "lo (127.0.0.1");
+}
+
+#[test]
+fn ipv6_works_with_and_without_brackets() {
+    let socket = Socket::new(Domain::IPV6, Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    socket.bind(&"[::1]:0".parse::<SocketAddr>().unwrap().into()).unwrap();
+    let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+    for address in ["::1", "[::1]"] {
+        let job = format!("RANK=# WORLD_SIZE=2 MASTER_ADDR={address} MASTER_PORT={port}");
+        assert_greeted(&run_pair(&job, &[hello().to_str().unwrap()]), 2);
+    }
+}
