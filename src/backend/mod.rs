@@ -4,6 +4,7 @@
 pub(crate) mod cuda;
 pub(crate) mod hetero;
 pub(crate) mod host;
+pub(crate) mod mpi;
 #[cfg(feature = "npu")]
 pub(crate) mod npu;
 pub(crate) mod vendor;

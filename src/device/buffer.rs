@@ -187,9 +187,10 @@ impl<T: Element> Buffer<T> {
             return self.to_vec().await;
         }
         let region = self.settled(Mode::Write).await?;
-        match self.storage.take_owner().map(|owner| owner.downcast::<Vec<T>>()) {
+        let owner = (!self.storage.has_straggling_reader()).then(|| self.storage.take_owner());
+        match owner.flatten().map(|owner| owner.downcast::<Vec<T>>()) {
             Some(Ok(adopted)) => Ok(*adopted),
-            // SAFETY: this is host memory that the owner keeps alive, and nothing else has it.
+            // SAFETY: this is host memory that its owner keeps alive, and nothing writes to it.
             _owner => Ok(unsafe { region.as_slice() }.to_vec()),
         }
     }

@@ -18,21 +18,28 @@ pub struct Capabilities {
     /// The library that limits the calls, if any does.
     library: Option<&'static Features>,
     backend: &'static str,
+    version: &'static str,
     can_abort: bool,
 }
 
 impl Capabilities {
     pub(super) fn of(library: Option<&'static Features>) -> Self {
         let (backend, can_abort) = library.map_or(("host", true), |it| (it.name, it.can_abort));
-        Self { library, backend, can_abort }
+        let version = library.map_or(env!("CARGO_PKG_VERSION"), |library| &library.version);
+        Self { library, backend, version, can_abort }
     }
 
     /// Those of a heterogeneous group on this device. It does on the host what a library cannot.
     pub(crate) fn across_clusters(self) -> Self {
-        Self { library: None, backend: "hetero", ..self }
+        Self { library: None, backend: "hetero", version: env!("CARGO_PKG_VERSION"), ..self }
     }
 
-    /// The name of the back end that runs collectives: `host`, a library such as `nccl`, or
+    /// Those of a host group on this `version` of MPI.
+    pub(crate) fn on_mpi(self, version: &'static str) -> Self {
+        Self { backend: "mpi", version, can_abort: false, ..self }
+    }
+
+    /// The name of the back end that runs collectives: `host`, a library such as `nccl` or `mpi`, or
     /// `hetero` for a group of several [clusters](crate::Group::clusters).
     pub fn backend(&self) -> &'static str {
         self.backend
@@ -40,7 +47,7 @@ impl Capabilities {
 
     /// The back end's version. For the host it is this crate's.
     pub fn version(&self) -> &str {
-        self.library.map_or(env!("CARGO_PKG_VERSION"), |library| &library.version)
+        self.version
     }
 
     /// The most elements that one call may move, memory permitting.

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 
-use super::Group;
 use super::membership::Roster;
+use super::{Group, mpi};
+use crate::backend::mpi::Session;
 use crate::backend::vendor::Handle;
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -54,6 +55,7 @@ pub struct GroupBuilder {
     interface: Option<Interface>,
     invitation: Option<Invitation>,
     communicator: Option<Handle>,
+    mpi: bool,
 }
 
 /// What a group passes on to those made from it.
@@ -67,6 +69,7 @@ pub(super) struct Settings {
     ip: Option<IpAddr>,
     /// The way to other clusters, if they are behind a switch.
     relay: Option<Arc<Relay>>,
+    pub(super) mpi: Option<&'static Session>,
 }
 
 impl Settings {
@@ -148,6 +151,30 @@ impl GroupBuilder {
         Self { invitation: Some(Invitation::with_switch(endpoints, rank, size)), ..self }
     }
 
+    /// Joins as this process's rank of `MPI_COMM_WORLD`, and has MPI move the data of collectives.
+    /// The device is the host, and the ranks meet through MPI, so they need no address.
+    ///
+    /// `ASYNC_CCL_BACKEND=mpi` does the same for each host group that joins from the environment.
+    ///
+    /// The library is loaded at run time: the one that the process has, or `ASYNC_CCL_MPI_PATH`, or
+    /// the launcher's. Without one, or without the `mpi` feature, joining is
+    /// [`Unavailable`](crate::ErrorKind::Unavailable).
+    ///
+    /// A program that calls MPI itself initialises it first, with `MPI_THREAD_MULTIPLE`, and
+    /// finalizes it after its last operation. Otherwise the first join initialises it, and it is
+    /// finalized as the process exits. That join is a collective on `MPI_COMM_WORLD`.
+    ///
+    /// ```no_run
+    /// # use async_ccl::{Device, Group};
+    /// // Started with `mpirun -n 4 PROGRAM`.
+    /// let world = Group::builder().mpi().blocking_join(&Device::host())?;
+    /// assert_eq!((world.backend(), world.size()), ("mpi", 4));
+    /// # Ok::<(), async_ccl::Error>(())
+    /// ```
+    pub fn mpi(self) -> Self {
+        Self { mpi: true, ..self }
+    }
+
     /// Has [`join`](Self::join) take over a vendor's communicator, such as an `ncclComm_t`, instead
     /// of making one. Every rank must do so. The ranks still meet as usual, to watch over it.
     ///
@@ -181,8 +208,9 @@ impl GroupBuilder {
     pub async fn join(self, device: &Device) -> Result<Group> {
         let mut settings = self.settings()?;
         let deadline = Deadline::after(self.join_deadline.unwrap_or(settings.deadline));
-        let invitation =
-            self.invitation.map_or_else(Invitation::from_env, |given| Ok(Some(given)))?;
+        settings.mpi = mpi::choose(self.mpi, self.invitation.is_some(), device, deadline).await?;
+        let invitation = self.invitation.or_else(|| settings.mpi.map(mpi::invitation));
+        let invitation = invitation.map_or_else(Invitation::from_env, |given| Ok(Some(given)))?;
         let interface = self.interface.or_else(Interface::from_env);
         let (device, adopted) = (device.clone(), self.communicator);
         if adopted.is_some() {
@@ -231,6 +259,9 @@ impl GroupBuilder {
         if self.communicator.is_some() {
             return Err(Error::invalid("a communicator is one rank's, and is adopted by `join`"));
         }
+        if self.mpi {
+            return Err(Error::invalid("MPI has one rank in each process, which calls `join`"));
+        }
         for (rank, device) in devices.iter().enumerate() {
             if device.accelerator().is_some() && devices[..rank].contains(device) {
                 return Err(Error::invalid(format!(
@@ -257,7 +288,15 @@ impl GroupBuilder {
         let recovery_wait = self.recovery_wait.unwrap_or(DEFAULT_RECOVERY_WAIT.min(deadline));
         let transport = self.transport.map_or_else(transport_from_env, Ok)?;
         let cluster = self.cluster.map_or_else(cluster_from_env, |given| Ok(Some(given)))?;
-        Ok(Settings { deadline, recovery_wait, transport, cluster, ip: None, relay: None })
+        Ok(Settings {
+            deadline,
+            recovery_wait,
+            transport,
+            cluster,
+            ip: None,
+            relay: None,
+            mpi: None,
+        })
     }
 }
 

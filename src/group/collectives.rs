@@ -1,7 +1,7 @@
 //! Operations in which every rank gives the same count.
 
-use super::Group;
 use super::issue::Draft;
+use super::{Group, mpi};
 use crate::call::OpKind;
 use crate::device::{Buffer, RawSlice, Slice, SliceMut};
 use crate::element::{Element, ReduceOp};
@@ -177,6 +177,9 @@ impl Group {
     ///
     /// If it fails after all ranks have entered it, `data` may hold partial results.
     pub fn blocking_all_reduce<T: Element>(&mut self, data: &mut [T], op: ReduceOp) -> Result<()> {
+        if self.membership.convoy.is_some() {
+            return mpi::on_copy(data, |copy| self.all_reduce(copy, op));
+        }
         let mut host = self.scoped(|options| options.on_host = true);
         Buffer::scoped(data, |data| host.all_reduce(data, op).synchronize())
     }
@@ -186,6 +189,9 @@ impl Group {
     ///
     /// If it fails after all ranks have entered it, `data` may hold partial results.
     pub fn blocking_broadcast<T: Element>(&mut self, data: &mut [T], root: usize) -> Result<()> {
+        if self.membership.convoy.is_some() {
+            return mpi::on_copy(data, |copy| self.broadcast(copy, root));
+        }
         let mut host = self.scoped(|options| options.on_host = true);
         Buffer::scoped(data, |data| host.broadcast(data, root).synchronize())
     }

@@ -40,6 +40,10 @@ impl Group {
 
     /// Gives a new group what moves its data, if the host engine does not. An error fails it.
     pub(super) async fn attach(&mut self, adopted: Option<Handle>) -> Result<()> {
+        if let Some(session) = self.settings.mpi {
+            let attached = self.attach_mpi(session).await;
+            return self.end_setting_up(attached);
+        }
         let attached = match (self.membership.clusters.are_several(), adopted) {
             (false, _) => return self.attach_communicator(adopted).await,
             (true, None) => self.attach_hierarchy().await,

@@ -80,6 +80,11 @@ impl Group {
         if let Some(hierarchy) = self.hierarchy_for(&draft) {
             return self.collective_across(&hierarchy, draft, plan);
         }
+        if let (Some(convoy), Some(_), Ok(plan)) =
+            (&self.membership.convoy, draft.call.element, &plan)
+        {
+            return self.collective_by(convoy.clone(), draft, plan);
+        }
         match (channel, plan) {
             (Some(channel), Ok(plan)) => {
                 channel.submit_collective(|| self.request(draft, sequence, channel.clone()), plan)

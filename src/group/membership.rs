@@ -10,6 +10,7 @@ use futures_lite::future::or;
 
 use crate::backend::hetero::{Clusters, Hierarchy};
 use crate::backend::host::{Absence, Engine, Leaving};
+use crate::backend::mpi::Convoy;
 use crate::backend::vendor::Channel;
 use crate::error::{Error, ErrorKind, RankList, Result};
 use crate::plan::Layout;
@@ -46,6 +47,8 @@ pub(super) struct Membership {
     pub(super) engine: Arc<Engine>,
     /// The vendor's communicator, in a group on accelerators.
     pub(super) channel: Option<Arc<Channel>>,
+    /// What moves the data of collectives, in a group on MPI.
+    pub(super) convoy: Option<Arc<Convoy>>,
     pub(super) clusters: Arc<Clusters>,
     /// The inner groups, if there are several clusters.
     pub(super) hierarchy: Option<Arc<Hierarchy>>,
@@ -93,6 +96,7 @@ impl Roster {
         Ok(Membership {
             engine: Engine::start(id.0, rank, layout, &cards, links)?,
             channel: None,
+            convoy: None,
             clusters: Arc::new(Clusters::of(&cards)),
             hierarchy: None,
             inner: Vec::new(),

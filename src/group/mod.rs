@@ -6,6 +6,7 @@ mod communicator;
 mod hetero;
 mod issue;
 mod membership;
+mod mpi;
 mod recover;
 mod scope;
 mod split;
@@ -151,11 +152,13 @@ impl Group {
     }
 
     /// What the group can do: what its device can, unless it has several
-    /// [`clusters`](Self::clusters).
+    /// [`clusters`](Self::clusters) or is on [MPI](GroupBuilder::mpi).
     pub fn capabilities(&self) -> Capabilities {
-        match self.membership.clusters.are_several() {
-            true => self.device.capabilities().across_clusters(),
-            false => self.device.capabilities(),
+        let own = self.device.capabilities();
+        match self.settings.mpi {
+            Some(session) => own.on_mpi(session.version()),
+            None if self.membership.clusters.are_several() => own.across_clusters(),
+            None => own,
         }
     }
 

@@ -76,7 +76,7 @@ impl<'a, T: Element> Operand<'a, T> {
 pub fn offers<T: Element>(group: &Group, call: &Collective) -> bool {
     let capabilities = group.capabilities();
     // Vendors may scale before they add, which is exact only for a power of two.
-    let divides_last = matches!(group.backend(), "host" | "hetero");
+    let divides_last = matches!(group.backend(), "host" | "hetero" | "mpi");
     let predictable = call.op != ReduceOp::Avg || call.size.is_power_of_two() || divides_last;
     capabilities.supports(call.form.kind())
         && (!Form::REDUCING.contains(&call.form)

@@ -11,15 +11,18 @@ async fn assert_members(group: &mut Group, world: &Group, memory: &Memory, membe
     assert_eq!((group.size(), members[group.rank()]), (members.len(), world.rank()));
     assert_eq!(group.device(), world.device());
     let together = |ranks: &Vec<usize>| members.iter().all(|rank| ranks.contains(rank));
-    assert_backend(group, world.clusters().iter().any(together));
+    assert_backend(group, world, world.clusters().iter().any(together));
     let mut gathered = memory.filled(u32::MAX, group.size());
     group.all_gather(&memory.buffer(&[world.rank() as u32]), &mut gathered).await.unwrap();
     let members = Vec::from_iter(members.iter().map(|&rank| rank as u32));
     assert_holds(&gathered, &members, "the members").await;
 }
 
-fn assert_backend(group: &Group, is_one_cluster: bool) {
-    let own = group.device().capabilities().backend();
+fn assert_backend(group: &Group, world: &Group, is_one_cluster: bool) {
+    let own = match world.backend() {
+        "mpi" => "mpi",
+        _ => group.device().capabilities().backend(),
+    };
     assert_eq!(group.backend(), if is_one_cluster { own } else { "hetero" });
 }
 
@@ -33,7 +36,7 @@ async fn ids(world: &mut Group, memory: &Memory, id: impl ToString) -> Vec<Vec<u
 }
 
 pub async fn ranks_agree_on_their_group(world: &mut Group, memory: &Memory) {
-    assert_backend(world, world.clusters().len() == 1);
+    assert_backend(world, world, world.clusters().len() == 1);
     let id = world.id();
     let ids = ids(world, memory, id).await;
     assert!(ids.iter().all(|id| *id == ids[0]), "{ids:?}");
@@ -77,7 +80,7 @@ pub async fn a_duplicate_is_ordered_and_closed_independently(world: &mut Group, 
     // The same call on both groups, in an order that differs between ranks if the back end allows.
     let (mut ones, mut twos) = (memory.filled(1, 5000), memory.filled(2, 5000));
     let mut calls = [(&mut one, &mut ones), (&mut two, &mut twos)];
-    calls.rotate_left(if world.backend() == "host" { rank % 2 } else { 0 });
+    calls.rotate_left(if matches!(world.backend(), "host" | "mpi") { rank % 2 } else { 0 });
     try_join_all(calls.map(|(group, buffer)| group.all_reduce(buffer, ReduceOp::Sum)))
         .await
         .unwrap();

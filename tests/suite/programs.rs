@@ -211,7 +211,9 @@ impl Machine<'_> {
         let world = &*self.groups[0];
         let offered = match step.collective(world.size(), len) {
             Some(call) => offers::<u32>(world, &call),
-            None => world.backend() == "host" || !matches!(step.action, Action::Launch),
+            None => {
+                matches!(world.backend(), "host" | "mpi") || !matches!(step.action, Action::Launch)
+            }
         };
         Step { action: if offered { step.action } else { Action::Copy }, ..*step }
     }

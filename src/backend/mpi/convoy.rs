@@ -1,0 +1,166 @@
+//! A group's collectives on their way through MPI, under the host engine's escort.
+//!
+//! MPI cannot take a message back. So a shipment that has left runs to its end whatever becomes of
+//! the group, which lets those of the other ranks end too, and it keeps its memory until then.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use parking_lot::Mutex;
+
+use super::port::{Address, Port};
+use super::schedule::{self, Operands, Step};
+use super::session::Session;
+use crate::backend::host::{Cargo, Engine};
+use crate::call::Call;
+use crate::error::Result;
+use crate::memory::{self, Owner, Region};
+use crate::plan::{Plan, Span};
+use crate::reduce::reduce;
+use crate::sched::{Accesses, Damage, Straggler, Task};
+
+/// One rank's end of a group on MPI.
+pub(crate) struct Convoy {
+    session: &'static Session,
+    engine: Arc<Engine>,
+    rank: usize,
+    /// Where each rank receives.
+    addresses: Vec<Address>,
+    /// For the shipment that is under way. The next leaves only if that one has succeeded.
+    scratch: (Region, Owner),
+}
+
+impl Convoy {
+    pub(crate) fn new(
+        session: &'static Session,
+        engine: Arc<Engine>,
+        rank: usize,
+        addresses: Vec<Address>,
+    ) -> Arc<Self> {
+        session.watch(&engine, addresses.len());
+        let scratch = memory::adopt(vec![0u8; schedule::scratch_len(addresses.len())]);
+        Arc::new(Self { session, engine, rank, addresses, scratch })
+    }
+
+    /// What the engine is to escort for `task`, in place of running `plan`.
+    pub(crate) fn cargo(self: Arc<Self>, task: &Task, call: Call, plan: &Plan) -> Arc<dyn Cargo> {
+        let region = |Span { buffer, start, len }| match len {
+            0 => Region::EMPTY,
+            _ => task.region(buffer).slice(start..start + len),
+        };
+        let ranks = 0..self.addresses.len();
+        let operands = Operands {
+            sources: ranks.clone().map(|peer| region(plan.source(peer))).collect(),
+            targets: ranks.map(|peer| region(plan.target(peer))).collect(),
+        };
+        let shipment =
+            Shipment { convoy: self, call, operands, _accesses: task.accesses().clone() };
+        Arc::new(Parcel { waiting: Mutex::new(Some(shipment)), landing: Arc::default() })
+    }
+}
+
+/// One collective, with all that keeps its memory alive.
+struct Shipment {
+    convoy: Arc<Convoy>,
+    call: Call,
+    operands: Operands,
+    _accesses: Accesses,
+}
+
+impl Shipment {
+    async fn travel(self, port: &Port, landing: &Landing) {
+        // After an error it is never known what MPI still uses.
+        let shipment = ManuallyDrop::new(self);
+        let (engine, rank) = (shipment.convoy.engine.clone(), shipment.convoy.rank);
+        // SAFETY: the engine cleared the task, so it was ready. It either keeps its ranges until
+        // the landing, or leaves that on them as a straggler. The memory is let go only below.
+        if let Err(error) = unsafe { shipment.run(port) }.await {
+            return engine.fail(error.on_rank(rank, &engine.own_name()));
+        }
+        landing.0.store(true, Release);
+        drop(ManuallyDrop::into_inner(shipment));
+        engine.poke();
+    }
+
+    /// # Safety
+    ///
+    /// Until this has succeeded, the shipment is not dropped and nothing else touches its targets.
+    async unsafe fn run(&self, port: &Port) -> Result<()> {
+        let Convoy { rank, ref addresses, scratch: (scratch, _), .. } = *self.convoy;
+        let mut requests = Vec::new();
+        for step in schedule::steps(&self.call, &self.operands, rank, scratch) {
+            // SAFETY: the caller's promise. The steps keep clear of pending requests and wait for
+            // them all, and the ranges of one step are equal or disjoint.
+            unsafe {
+                match step {
+                    Step::Send(peer, data) => requests.push(port.api.send(data, addresses[peer])?),
+                    Step::Recv(peer, data) => {
+                        let from = Address { rank: addresses[peer].rank, ..addresses[rank] };
+                        requests.push(port.api.recv(data, from)?);
+                    }
+                    Step::Wait => {
+                        for request in requests.drain(..) {
+                            port.complete(request).await?;
+                        }
+                    }
+                    Step::Copy { dst, src } => dst.copy_from(src),
+                    Step::Reduce { dst, sources } => {
+                        let Call { element, op, .. } = self.call;
+                        let (element, op) = element.zip(op).expect("a reduction has both");
+                        let sources =
+                            Vec::from_iter(sources.iter().map(|it| it.as_ptr().cast_const()));
+                        reduce(element, op, &sources, dst.as_ptr(), dst.len() / element.size());
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Stored once MPI has completed every request; whoever loads it may use the memory.
+#[derive(Default)]
+struct Landing(AtomicBool);
+
+impl Straggler for Landing {
+    fn may_write(&self) -> bool {
+        !self.0.load(Acquire)
+    }
+}
+
+/// A shipment as the engine sees it.
+struct Parcel {
+    /// `None` once it has left.
+    waiting: Mutex<Option<Shipment>>,
+    landing: Arc<Landing>,
+}
+
+impl Cargo for Parcel {
+    fn moves_regardless(&self) -> bool {
+        false
+    }
+
+    fn refuse(&self) {}
+
+    fn clear(&self) {
+        if let Some(shipment) = self.waiting.lock().take() {
+            let (session, landing) = (shipment.convoy.session, self.landing.clone());
+            session.spawn(async move |port| shipment.travel(port, &landing).await);
+        }
+    }
+
+    fn has_landed(&self) -> bool {
+        !self.landing.may_write()
+    }
+
+    fn conclude(&self, task: Task, result: Result<()>) {
+        let has_left = self.waiting.lock().take().is_none();
+        match result {
+            Ok(()) => task.finish(Ok(())),
+            Err(error) if has_left => task.fail(error, Damage::ongoing(vec![self.landing.clone()])),
+            Err(error) => task.withdraw(error),
+        }
+    }
+}

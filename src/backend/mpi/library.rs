@@ -1,0 +1,82 @@
+//! Chooses the MPI library, and tells which ABI it has.
+
+use std::env;
+use std::ffi::{c_int, c_void};
+
+use super::binding::{Binding, Predefined};
+use super::port::{Api, World};
+use crate::backend::vendor::{Loaded, Search};
+use crate::error::{Error, ErrorKind, Result};
+
+const VARIABLE: &str = "ASYNC_CCL_MPI_PATH";
+
+/// Open MPI's library; those of MPICH's family (Intel MPI and MVAPICH too); and any other.
+const NAMES: &[&str] =
+    &["libmpi.so.40", "libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12", "libmpi.so"];
+const OPEN_MPI: &[&str] = &["libmpi.so.40", "libmpi.so"];
+const MPICH: &[&str] = NAMES.split_at(1).1;
+
+/// Where launchers give the number of ranks, with the libraries that each can start.
+const LAUNCHERS: [(&str, &[&str]); 4] = [
+    ("OMPI_COMM_WORLD_SIZE", OPEN_MPI),
+    ("PMI_SIZE", MPICH),
+    ("WORLD_SIZE", NAMES),
+    ("SLURM_STEP_NUM_TASKS", NAMES),
+];
+
+/// Loads MPI, and initialises it unless the program has. This blocks until all ranks do so.
+pub(super) fn start() -> Result<(Box<dyn Api>, World)> {
+    let launcher = LAUNCHERS.into_iter().find_map(|(variable, names)| {
+        Some((variable, env::var(variable).ok()?.trim().parse::<usize>().ok()?, names))
+    });
+    let names = launcher.map_or(NAMES, |(.., names)| names);
+    let search = Search { what: "MPI", variable: VARIABLE, names, folders: Vec::new() };
+    // A second MPI in the process could not reach the launcher.
+    let library = Loaded::resident(NAMES, "MPI_Init_thread").map_or_else(|| search.load(), Ok)?;
+    let (api, world) = bind(&library)?;
+
+    // A library that does not know its launcher makes each process a job of its own.
+    if let Some((variable, size @ 2.., _)) = launcher.filter(|_| world.size == 1) {
+        let file = library.file_of("MPI_Init_thread");
+        return Err(unavailable(format!(
+            "{variable} is {size}, but MPI finds only this process; start the program with the \
+             launcher that belongs to {}, or set {VARIABLE}",
+            file.display()
+        )));
+    }
+    Ok((api, world))
+}
+
+fn bind(library: &Loaded) -> Result<(Box<dyn Api>, World)> {
+    // SAFETY: any symbol has an address, which is not followed here.
+    let address = |symbol| unsafe { library.function::<*mut c_void>(symbol) };
+    if let Ok(comm_world) = address("ompi_mpi_comm_world") {
+        let predefined = Predefined {
+            comm_world,
+            comm_self: address("ompi_mpi_comm_self")?,
+            byte: address("ompi_mpi_byte")?,
+            errors_return: address("ompi_mpi_errors_return")?,
+            tag_ub: 0,
+        };
+        // SAFETY: this is Open MPI, whose handles are the addresses of those objects.
+        return unsafe { Binding::start(library, predefined) };
+    }
+    // `MPI_DUP_FN` has this name in MPICH's ABI, and not in its build for that of MPI 5.
+    if address("MPIR_Dup_fn").is_ok() {
+        let predefined = Predefined::<c_int> {
+            comm_world: 0x4400_0000,
+            comm_self: 0x4400_0001,
+            byte: 0x4c00_010d,
+            errors_return: 0x5400_0001,
+            tag_ub: 0x6440_0001,
+        };
+        // SAFETY: that ABI fixes these numbers.
+        return unsafe { Binding::start(library, predefined) };
+    }
+    let file = library.file_of("MPI_Init_thread");
+    Err(unavailable(format!("{} has neither Open MPI's ABI nor MPICH's", file.display())))
+}
+
+fn unavailable(message: String) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}

@@ -1,0 +1,43 @@
+//! The MPI back end: a host group whose collectives move their data as MPI messages.
+//!
+//! The host engine escorts each collective, as it does for a vendor's library, and MPI hears of it
+//! only once all ranks have made the same call. It is then a series of non-blocking sends and
+//! receives, between which this crate's kernels reduce.
+//!
+//! MPI's own collectives are not used. They choose their order of additions by length, and need a
+//! communicator for each group, which is made by a blocking call that a lost rank would hang. Here
+//! all groups share one duplicate of `MPI_COMM_WORLD`, and a new one needs only an unused tag.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `library`, `binding` | Finding the library; calling it, in either ABI |
+//! | [`port`], [`session`] | Requests as futures; the thread that polls them, from start to exit |
+//! | [`store`] | Where ranks meet |
+//! | [`schedule`], [`convoy`] | A collective as messages; running it under escort |
+
+#![cfg_attr(not(feature = "mpi"), allow(dead_code))]
+
+#[cfg(feature = "mpi")]
+mod binding;
+mod convoy;
+#[cfg(feature = "mpi")]
+mod library;
+mod port;
+mod schedule;
+mod session;
+mod store;
+
+pub(crate) use self::convoy::Convoy;
+pub(crate) use self::port::Address;
+pub(crate) use self::session::Session;
+pub(crate) use self::store::MpiStore;
+
+#[cfg(not(feature = "mpi"))]
+mod library {
+    use super::port::{Api, World};
+    use crate::error::{Error, ErrorKind, Result};
+
+    pub(super) fn start() -> Result<(Box<dyn Api>, World)> {
+        Err(Error::new(ErrorKind::Unavailable, "async-ccl was built without its `mpi` feature"))
+    }
+}

@@ -1,0 +1,206 @@
+//! The thread that makes all of the process's MPI calls, from initialising to finalizing.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, LazyLock, Weak};
+use std::task::{Context, Waker};
+use std::time::{Duration, Instant};
+use std::{fmt, process, thread};
+
+use futures::FutureExt;
+use futures::channel::oneshot;
+use futures::future::{LocalBoxFuture, Shared};
+use parking_lot::Mutex;
+
+use super::library;
+use super::port::{Address, Port, World};
+use super::store::FIRST_FREE_TAG;
+use crate::backend::host::{Engine, Leaving};
+use crate::error::{Error, ErrorKind, Result};
+
+/// How long the thread polls without a pause after anything has happened.
+const SPIN: Duration = Duration::from_millis(1);
+/// After that each pause is this many times shorter than the wait so far, up to the longest.
+const PAUSE_DIVISOR: u32 = 16;
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How long an exiting process waits for the others in `MPI_Finalize`, if one may never come.
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+
+type Job = Box<dyn FnOnce(&'static Port) -> LocalBoxFuture<'static, ()> + Send>;
+type Started = Result<&'static Session>;
+
+/// MPI can be initialised only once, so a failure stands too.
+static SESSION: LazyLock<Shared<oneshot::Receiver<Started>>> = LazyLock::new(|| {
+    let (sender, started) = oneshot::channel();
+    // If there is no thread, the sender's end says so.
+    drop(thread::Builder::new().name("ccl-mpi".into()).spawn(|| serve(sender)));
+    started.shared()
+});
+
+thread_local! {
+    static IS_SESSION_THREAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The way to that thread.
+pub(crate) struct Session {
+    pub(super) world: World,
+    jobs: Sender<Job>,
+    next_tag: AtomicI32,
+    /// The groups to leave if the process exits with them open.
+    engines: Mutex<Vec<Weak<Engine>>>,
+    /// Whether a rank has been missed since all were last seen together.
+    is_in_doubt: AtomicBool,
+    pid: u32,
+}
+
+impl Session {
+    /// Starts it at first use, which takes until all ranks have done so.
+    pub(crate) async fn get() -> Started {
+        let failed =
+            |_| Error::new(ErrorKind::Unavailable, "cannot start the thread that calls MPI");
+        SESSION.clone().await.map_err(failed)?
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.world.rank as usize
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.world.size as usize
+    }
+
+    pub(crate) fn version(&self) -> &str {
+        &self.world.version
+    }
+
+    /// Where this process receives for a new group. A tag is never used again, because messages
+    /// of a failed group may come at any time.
+    pub(crate) fn new_address(&self) -> Result<Address> {
+        let World { rank, max_tag, .. } = self.world;
+        let next = |tag| (tag < max_tag).then(|| tag + 1);
+        let tag = self.next_tag.fetch_update(Relaxed, Relaxed, next).map_err(|_| {
+            let message = format!("this process has made a group for each of MPI's {max_tag} tags");
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
+        Ok(Address { rank, tag })
+    }
+
+    /// Runs `job` to its end on the session's thread, beside the others. This does not block.
+    pub(super) fn spawn(&self, job: impl AsyncFnOnce(&Port) + Send + 'static) {
+        // The thread never ends.
+        let _ = self.jobs.send(Box::new(|port| job(port).boxed_local()));
+    }
+
+    /// [`Spawn`](Self::spawn)s `job`, and returns where its value will come.
+    pub(super) fn ask<T: Send + 'static>(
+        &self,
+        job: impl AsyncFnOnce(&Port) -> T + Send + 'static,
+    ) -> Receiver<T> {
+        let (sender, value) = mpsc::channel();
+        self.spawn(async move |port| drop(sender.send(job(port).await)));
+        value
+    }
+
+    /// Notes that some rank may be stopped or lost.
+    pub(super) fn doubt(&self) {
+        self.is_in_doubt.store(true, Relaxed);
+    }
+
+    /// Takes note of a new group of `size` ranks, and of how it ends.
+    pub(super) fn watch(&'static self, engine: &Arc<Engine>, size: usize) {
+        if size == self.size() {
+            self.is_in_doubt.store(false, Relaxed);
+        }
+        engine.on_ended(|cause| {
+            if matches!(cause.kind(), ErrorKind::DeadlineExceeded | ErrorKind::PeerLost) {
+                self.doubt();
+            }
+        });
+        let mut engines = self.engines.lock();
+        engines.retain(|engine| engine.strong_count() > 0);
+        engines.push(Arc::downgrade(engine));
+    }
+
+    /// Finalizes MPI, without which a launcher takes the exit for a crash and ends the job.
+    fn finish(&'static self) {
+        // No rank may wait for this one in a group while this one waits for it in MPI.
+        let left = self.ask(async |port| {
+            let engines = std::mem::take(&mut *self.engines.lock());
+            for engine in engines.iter().filter_map(Weak::upgrade) {
+                engine.leave(Some(Leaving::Dropped)).dispose();
+            }
+            port.is_busy()
+        });
+        let Ok(is_busy) = left.recv_timeout(EXIT_PATIENCE) else { return };
+        let finalized = self.ask(async |port| port.api.finalize());
+        let is_bounded = is_busy || self.is_in_doubt.load(Relaxed);
+        let _ = finalized.recv_timeout(if is_bounded { EXIT_PATIENCE } else { Duration::MAX });
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.world.fmt(f)
+    }
+}
+
+fn serve(started: oneshot::Sender<Started>) {
+    IS_SESSION_THREAD.set(true);
+    let (api, world) = match library::start() {
+        Ok(library) => library,
+        Err(error) => return drop(started.send(Err(error))),
+    };
+    if world.is_ours {
+        // SAFETY: the function does not unwind. It comes after MPI's own, and so runs before them.
+        unsafe { libc::atexit(at_exit) };
+    }
+    let (jobs, inbox) = mpsc::channel();
+    let session = Session {
+        world,
+        jobs,
+        next_tag: AtomicI32::new(FIRST_FREE_TAG),
+        engines: Mutex::default(),
+        is_in_doubt: AtomicBool::new(false),
+        pid: process::id(),
+    };
+    drop(started.send(Ok(Box::leak(Box::new(session)))));
+    poll_jobs(Box::leak(Box::new(Port::new(api))), &inbox);
+}
+
+/// Polls every job in turn. It pauses ever longer while none gets on, and sleeps if there is none.
+fn poll_jobs(port: &'static Port, inbox: &Receiver<Job>) -> ! {
+    let mut cx = Context::from_waker(Waker::noop());
+    let (mut jobs, mut last_change) = (Vec::<LocalBoxFuture<'_, ()>>::new(), Instant::now());
+    loop {
+        let progress = port.progress();
+        jobs.retain_mut(|job| job.poll_unpin(&mut cx).is_pending());
+        if port.progress() != progress {
+            last_change = Instant::now();
+        }
+        let new = match last_change.elapsed() {
+            _ if jobs.is_empty() => inbox.recv().ok(),
+            waited if waited < SPIN => {
+                // A peer, or this rank's own engine, may need the core.
+                thread::yield_now();
+                inbox.try_recv().ok()
+            }
+            waited => inbox.recv_timeout((waited / PAUSE_DIVISOR).min(LONGEST_PAUSE)).ok(),
+        };
+        if let Some(job) = new {
+            jobs.push(job(port));
+            last_change = Instant::now();
+        }
+    }
+}
+
+extern "C" fn at_exit() {
+    // MPI itself may be ending the process, and a forked child has no such thread.
+    if let Some(Ok(Ok(session))) = SESSION.clone().now_or_never()
+        && !IS_SESSION_THREAD.get()
+        && session.pid == process::id()
+    {
+        session.finish();
+    }
+}

@@ -1,0 +1,99 @@
+//! A [`Store`] that is reached by MPI messages, so that ranks meet without knowing any address.
+//!
+//! Rank 0 has the table, and answers for as long as it is joining. A question that comes before
+//! that waits in MPI.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Weak};
+
+use futures_lite::future::yield_now;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::port::{Address, Port};
+use super::session::Session;
+use crate::error::Result;
+use crate::rendezvous::Store;
+
+const QUESTION: i32 = 0;
+const ANSWER: i32 = 1;
+pub(super) const FIRST_FREE_TAG: i32 = 2;
+
+/// It outlives a join, as a rank may begin the next one while rank 0 still serves the last.
+static TABLE: Mutex<BTreeMap<String, Vec<u8>>> = Mutex::new(BTreeMap::new());
+/// Held from a question to its answer.
+static ASKING: Mutex<()> = Mutex::new(());
+
+#[derive(Serialize, Deserialize)]
+enum Question {
+    Set(String, Vec<u8>),
+    Get(String),
+}
+
+impl Question {
+    fn answer(self) -> Option<Vec<u8>> {
+        match self {
+            Self::Set(key, value) => TABLE.lock().insert(key, value),
+            Self::Get(key) => TABLE.lock().get(&key).cloned(),
+        }
+    }
+}
+
+/// One rank's access to the store, for one join.
+pub(crate) struct MpiStore(&'static Session);
+
+impl MpiStore {
+    pub(crate) fn open(session: &'static Session) -> Arc<Self> {
+        // Until the group has formed.
+        session.doubt();
+        let store = Arc::new(Self(session));
+        if session.rank() == 0 {
+            let (store, size) = (Arc::downgrade(&store), session.world.size);
+            session.spawn(async move |port| {
+                if let Err(error) = serve(port, size, store).await {
+                    tracing::error!("the other ranks cannot join: {error}");
+                }
+            });
+        }
+        store
+    }
+
+    fn ask(&self, question: Question) -> io::Result<Option<Vec<u8>>> {
+        if self.0.rank() == 0 {
+            return Ok(question.answer());
+        }
+        let question = postcard::to_stdvec(&question).expect("a question is plain data");
+        let _asking = ASKING.lock();
+        let answer = self.0.ask(async |port| {
+            port.send(question, Address { rank: 0, tag: QUESTION }).await?;
+            port.recv(Address { rank: 0, tag: ANSWER }).await
+        });
+        let answer = answer.recv().map_err(io::Error::other)?.map_err(io::Error::other)?;
+        postcard::from_bytes(&answer).map_err(io::Error::other)
+    }
+}
+
+impl Store for MpiStore {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.ask(Question::Set(key.into(), value.into())).map(drop)
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.ask(Question::Get(key.into()))
+    }
+}
+
+async fn serve(port: &Port, size: i32, store: Weak<MpiStore>) -> Result<()> {
+    while store.strong_count() > 0 {
+        for rank in 1..size {
+            if let Some(question) = port.try_recv(Address { rank, tag: QUESTION }).await? {
+                let answer = postcard::from_bytes(&question).ok().and_then(Question::answer);
+                let answer = postcard::to_stdvec(&answer).expect("an answer is plain data");
+                port.send(answer, Address { rank, tag: ANSWER }).await?;
+            }
+        }
+        yield_now().await;
+    }
+    Ok(())
+}

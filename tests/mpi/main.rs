@@ -1,0 +1,7 @@
+//! The MPI back end, under the real launchers of Open MPI and MPICH.
+
+mod failures;
+mod job;
+mod lifetime;
+mod loading;
+mod moving;

@@ -1,0 +1,78 @@
+//! A library that is preloaded in front of MPI, to count what is sent and to cause faults.
+//!
+//! It hands handles on as whole registers, which serves both ABIs.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+const RTLD_NEXT: isize = -1;
+const SIGSTOP: c_int = 19;
+
+unsafe extern "C" {
+    fn dlsym(library: isize, name: *const c_char) -> *mut c_void;
+    safe fn raise(signal: c_int) -> c_int;
+}
+
+/// The bytes given to `MPI_Isend`.
+#[unsafe(no_mangle)]
+static SPY_SENT: AtomicU64 = AtomicU64::new(0);
+/// How many times `MPI_Test` and `MPI_Iprobe` were called.
+#[unsafe(no_mangle)]
+static SPY_POLLS: AtomicU64 = AtomicU64::new(0);
+/// If set, the next `MPI_Isend` first stops the process.
+#[unsafe(no_mangle)]
+static SPY_STOP: AtomicU64 = AtomicU64::new(0);
+/// If set, the next `MPI_Isend` goes to a rank that does not exist.
+#[unsafe(no_mangle)]
+static SPY_MISDIRECT: AtomicU64 = AtomicU64::new(0);
+
+/// # Safety
+///
+/// `F` is the type of the function.
+unsafe fn real<F>(name: &CStr) -> F {
+    // SAFETY: the caller's promise.
+    unsafe { std::mem::transmute_copy(&dlsym(RTLD_NEXT, name.as_ptr())) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MPI_Isend(
+    data: usize,
+    len: c_int,
+    element: usize,
+    rank: c_int,
+    tag: c_int,
+    comm: usize,
+    request: usize,
+) -> c_int {
+    SPY_SENT.fetch_add(len as u64, SeqCst);
+    if SPY_STOP.swap(0, SeqCst) != 0 {
+        raise(SIGSTOP);
+    }
+    let rank = if SPY_MISDIRECT.swap(0, SeqCst) != 0 { 1 << 20 } else { rank };
+    // SAFETY: it has this function's type.
+    let send: extern "C" fn(_, _, _, _, _, _, _) -> _ = unsafe { real(c"MPI_Isend") };
+    send(data, len, element, rank, tag, comm, request)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MPI_Test(request: usize, flag: usize, status: usize) -> c_int {
+    SPY_POLLS.fetch_add(1, SeqCst);
+    // SAFETY: it has this function's type.
+    let test: extern "C" fn(_, _, _) -> _ = unsafe { real(c"MPI_Test") };
+    test(request, flag, status)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn MPI_Iprobe(
+    rank: c_int,
+    tag: c_int,
+    comm: usize,
+    flag: usize,
+    status: usize,
+) -> c_int {
+    SPY_POLLS.fetch_add(1, SeqCst);
+    // SAFETY: it has this function's type.
+    let probe: extern "C" fn(_, _, _, _, _) -> _ = unsafe { real(c"MPI_Iprobe") };
+    probe(rank, tag, comm, flag, status)
+}
