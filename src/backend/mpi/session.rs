@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use super::library;
 use super::port::{Address, Port, World};
 use super::store::FIRST_FREE_TAG;
-use crate::backend::host::{Engine, Leaving};
+use crate::backend::host::{Absence, Engine, Leaving};
 use crate::error::{Error, ErrorKind, Result};
 
 /// How long the thread polls without a pause after anything has happened.
@@ -113,8 +113,9 @@ impl Session {
         if size == self.size() {
             self.is_in_doubt.store(false, Relaxed);
         }
-        engine.on_ended(|cause| {
-            if matches!(cause.kind(), ErrorKind::DeadlineExceeded | ErrorKind::PeerLost) {
+        let ended = Arc::downgrade(engine);
+        engine.on_ended(move |cause| {
+            if ended.upgrade().is_some_and(|engine| has_missed_a_rank(&engine, size, &cause)) {
                 self.doubt();
             }
         });
@@ -143,6 +144,17 @@ impl Session {
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.world.fmt(f)
+    }
+}
+
+/// Whether a group of `size` failed for want of a rank that did not say goodbye.
+fn has_missed_a_rank(engine: &Engine, size: usize, cause: &Error) -> bool {
+    let has_left =
+        |&rank: &usize| rank < size && matches!(engine.absence(rank), Some(Absence::Left { .. }));
+    match cause.kind() {
+        ErrorKind::DeadlineExceeded => true,
+        ErrorKind::PeerLost => !cause.ranks().iter().all(has_left),
+        _ => false,
     }
 }
 

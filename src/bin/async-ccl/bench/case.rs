@@ -167,7 +167,8 @@ impl<T: Sample> Case<T> {
         };
         let output = &*output;
         // The host rounds a sum once, but a vendor's library may do so after each rank.
-        let slack = if world.backend() == "host" { 0.0 } else { ranks as f32 * T::ROUNDING };
+        let rounds_once = matches!(world.backend(), "host" | "mpi");
+        let slack = if rounds_once { 0.0 } else { ranks as f32 * T::ROUNDING };
         let shares = || output.chunks(output.len() / ranks).enumerate();
         let checked = match self.op {
             Op::AllReduce | Op::Overlap => Pattern::sum(ranks).check_within(output, 0, slack),

@@ -86,7 +86,7 @@ impl Report {
         });
         let setup = Setup {
             peer: "async-ccl",
-            transport: if args.is_on_host() {
+            transport: if args.is_on_host() && world.backend() != "mpi" {
                 transports.join("+")
             } else {
                 world.backend().into()
