@@ -46,6 +46,9 @@ mod call;
 mod device;
 mod element;
 mod error;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod group;
 mod interop;
 mod memory;

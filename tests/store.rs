@@ -3,7 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_ccl::{ErrorKind, Store, TcpStore, UniqueId};
 
@@ -157,6 +157,27 @@ fn stalled_clients_delay_nobody() {
 
     let client = TcpStore::connect(server.local_addr(), PATIENT).unwrap();
     assert!(client.get("big").unwrap() == Some(vec![7; 8 << 20]));
+}
+
+#[test]
+fn a_crowd_of_strays_is_dropped_and_keeps_no_client_out() {
+    let server = serve();
+    let mut earlier = Raw::greeted(&server);
+    earlier.expect_nothing();
+    let began = Instant::now();
+    let mut silent = Vec::from_iter((0..300).map(|_| Raw::silent(&server)));
+    let mut random = fastrand::Rng::with_seed(7);
+    for _ in 0..300 {
+        let noise = Vec::from_iter((0..random.usize(4..200)).map(|_| random.u8(..)));
+        Raw::silent(&server).send(random.u8(..), &[noise]).expect_hang_up();
+    }
+    Raw::greeted(&server).expect_nothing();
+    earlier.expect_nothing();
+
+    silent[..300 - 256].iter_mut().for_each(Raw::expect_hang_up);
+    assert!(began.elapsed() < Duration::from_secs(10), "it waited for their time to run out");
+    silent[299].send(0, &[MAGIC.to_ne_bytes().to_vec()]).expect_nothing();
+    silent[298].expect_hang_up();
 }
 
 #[test]

@@ -20,6 +20,8 @@
 mod address;
 mod chair;
 mod env;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod guest;
 mod id;
 mod interface;

@@ -144,7 +144,7 @@ pub(crate) fn is_close(error: &io::Error, socket: Option<&Socket>) -> bool {
 }
 
 /// Appends the whole messages at the start of `bytes`, and returns their length.
-fn parse<M: DeserializeOwned>(bytes: &[u8], messages: &mut Vec<M>) -> io::Result<usize> {
+pub(super) fn parse<M: DeserializeOwned>(bytes: &[u8], messages: &mut Vec<M>) -> io::Result<usize> {
     let mut unread = bytes;
     while let Some((len, rest)) = unread.split_first_chunk() {
         let len = u32::from_le_bytes(*len) as usize;

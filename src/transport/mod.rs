@@ -23,6 +23,9 @@ mod ring;
 mod signals;
 mod socket;
 
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
+
 use std::fmt;
 use std::str::FromStr;
 use std::sync::atomic;

@@ -24,6 +24,8 @@ mod election;
 mod engine;
 mod exchange;
 mod express;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod history;
 mod mailbox;
 mod state;

@@ -5,6 +5,8 @@
 
 mod bkcl;
 mod events;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod header;
 mod numbering;
 mod quiz;

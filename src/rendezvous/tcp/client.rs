@@ -19,6 +19,8 @@ use super::wire::{self, CANCELLED, Fields, Key, MAGIC, READY, Request, malformed
 const NONCE: u32 = 0x00AC_C100;
 /// What a server that wants TLS sends in place of the echo.
 const TLS_REQUIRED: u32 = 0x7F4C_5352;
+/// How often to call again a server that hangs up before it has answered the greeting.
+const REDIALS: usize = 4;
 
 #[derive(Debug)]
 pub(in crate::rendezvous) struct Client {
@@ -29,11 +31,11 @@ pub(in crate::rendezvous) struct Client {
 }
 
 impl Client {
-    /// Tries each address once. An error of kind `Unsupported` will not go away by trying again.
+    /// Tries the addresses in turn. An error of kind `Unsupported` will not go away by trying again.
     pub(in crate::rendezvous) async fn connect(addresses: &[SocketAddr]) -> io::Result<Self> {
         let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
         for &address in addresses {
-            match timeout(HANDSHAKE_TIME, Self::shake_hands(address)).await {
+            match timeout(HANDSHAKE_TIME, Self::insist(address)).await {
                 Ok(Ok(client)) => return Ok(client),
                 Ok(Err(cause)) if cause.kind() == io::ErrorKind::Unsupported => return Err(cause),
                 Ok(Err(cause)) => failure = cause,
@@ -41,6 +43,20 @@ impl Client {
             }
         }
         Err(failure)
+    }
+
+    /// A crowded server drops callers whose greeting is late, as it may be on a busy host.
+    async fn insist(server: SocketAddr) -> io::Result<Self> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+        for _ in 0..REDIALS {
+            match Self::shake_hands(server).await {
+                Err(cause)
+                    if [BrokenPipe, ConnectionReset, UnexpectedEof].contains(&cause.kind()) => {}
+                outcome => return outcome,
+            }
+        }
+        Self::shake_hands(server).await
     }
 
     async fn shake_hands(server: SocketAddr) -> io::Result<Self> {
@@ -131,4 +147,28 @@ impl Client {
 
 fn wire_keys(keys: &[String]) -> io::Result<Vec<Key>> {
     keys.iter().map(|key| wire::key(key)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::TcpListener;
+    use std::thread;
+
+    use super::*;
+    use crate::runtime;
+
+    #[test]
+    fn a_caller_that_is_pushed_out_calls_again() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        let server = thread::spawn(move || {
+            let mut stream = listener.incoming().nth(REDIALS).unwrap()?;
+            stream.read_exact(&mut [0; 10])?;
+            stream.write_all(&NONCE.to_ne_bytes())
+        });
+        let client = runtime::run(async move { Ok(Client::connect(&[address]).await) });
+        assert_eq!(runtime::block_on(client).unwrap().unwrap().server, address);
+        server.join().unwrap().unwrap();
+    }
 }

@@ -6,7 +6,9 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 
-use super::server::{Shared, serve};
+use super::budget::Capacity;
+use super::session::{Shared, greet, serve};
+use super::table::Table;
 use super::wire::{Limits, Request, malformed};
 use crate::rendezvous::MAX_RANKS;
 use crate::rendezvous::venue::BATCH;
@@ -33,18 +35,21 @@ struct Written {
 impl Desk {
     pub(crate) fn new() -> Self {
         let seats = Semaphore::new(MAX_CLIENTS);
-        Self { store: Shared::default(), seats, written: Mutex::default() }
+        Self { store: Shared::new(Capacity::default()), seats, written: Mutex::default() }
     }
 
     /// Serves one client until it leaves or passes a limit.
     pub(crate) async fn serve(&self, stream: TcpStream) {
         let Ok(seat) = self.seats.try_acquire() else { return };
-        if let Err(cause) = serve(stream, &self.store, REQUEST, |it| self.permit(it)).await {
+        let session =
+            async { serve(greet(stream).await?, &self.store, REQUEST, |it| self.permit(it)).await };
+        if let Err(cause) = session.await {
             tracing::debug!(%cause, "the switch's store dropped a client");
         }
         drop(seat);
         if self.seats.available_permits() == MAX_CLIENTS {
-            (*self.store.table.lock(), *self.written.lock()) = Default::default();
+            *self.store.table.lock() = Table::new(Capacity::default());
+            *self.written.lock() = Written::default();
         }
     }
 

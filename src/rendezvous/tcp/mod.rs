@@ -1,8 +1,12 @@
 //! PyTorch's TCPStore protocol, as client and server.
 
+mod budget;
 mod client;
 mod desk;
+#[cfg(any(test, fuzzing))]
+pub(super) mod fuzz;
 mod server;
+mod session;
 mod table;
 mod wire;
 
@@ -14,6 +18,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::timeout_at;
 
+use self::budget::Capacity;
 pub(super) use self::client::Client;
 pub(crate) use self::desk::Desk;
 pub(super) use self::server::Server;
@@ -46,6 +51,11 @@ pub(super) const RECONNECT_PAUSE: Duration = Duration::from_millis(30);
 /// Either end may be PyTorch's, and a key has the same name there. A key may have 8,191 bytes, a
 /// value 8 MiB, and one request 131,072 keys and 64 MiB. As in PyTorch, whoever can reach the
 /// server can read and write every key, and nothing is encrypted.
+///
+/// This server takes 16,384 clients, and holds 1,048,576 keys and 1 GiB. Requests of more than
+/// 64 KiB share a further 256 MiB while they are under way. The protocol has no error reply, so a
+/// client that would pass a limit is disconnected. So is a caller that does not open with the
+/// protocol's greeting within 10 s, and the oldest of them when there are more than 256.
 ///
 /// Every method but [`local_addr`](Self::local_addr) may block. Clones share one server or one
 /// connection, which closes with the last of them.
@@ -172,7 +182,7 @@ fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
 pub(super) fn serve_on_first(addresses: &[SocketAddr]) -> Result<Server> {
     let mut failure = Error::invalid("the store has no address");
     for &address in addresses {
-        match Server::bind(address) {
+        match Server::bind(address, Capacity::default()) {
             Ok(server) => return Ok(server),
             // Moving on to another address would send some clients to the port's owner.
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {

@@ -1,9 +1,10 @@
-//! The store server: one task accepts, and one task serves each client.
+//! The store server: one task accepts, and one task serves each connection.
 //!
-//! The table's lock is never held across an `await`, so a slow or silent client delays only
-//! itself. The protocol has no error reply: a client that breaks it is disconnected.
+//! A connection is a *stranger* until it has sent the greeting. Strangers make way for newer ones,
+//! so however many stay silent, a client gets in.
 
-use std::future::{pending, poll_fn};
+use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::sync::Arc;
@@ -12,15 +13,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, Type};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::watch;
-use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{sleep, timeout};
+use tokio::task::{AbortHandle, JoinSet, yield_now};
+use tokio::time::sleep;
 
-use super::HANDSHAKE_TIME;
-use super::table::{Goal, Table, Value, Wait};
-use super::wire::{self, CANCELLED, Limits, MAGIC, NOT_READY, READY, Request, malformed};
+use super::budget::{Capacity, full};
+use super::session::{Shared, greet, serve};
+use super::wire::{self, Limits};
 use crate::runtime;
 
 const BACKLOG: i32 = 4096;
@@ -31,27 +30,21 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 #[derive(Debug)]
 pub(in crate::rendezvous) struct Server {
     address: SocketAddr,
+    /// Shared with the task, which is stopped only some time after the server is dropped.
+    listener: Arc<Mutex<Option<TcpListener>>>,
     shared: Arc<Shared>,
     task: AbortHandle,
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Shared {
-    /// Here and not in the task, which is stopped only some time after the server is dropped.
-    listener: Mutex<Option<TcpListener>>,
-    pub(super) table: Mutex<Table>,
-    /// Each client that has shaken hands holds a receiver.
-    clients: watch::Sender<()>,
-}
-
 impl Server {
-    pub(in crate::rendezvous) fn bind(address: SocketAddr) -> io::Result<Self> {
+    pub(super) fn bind(address: SocketAddr, capacity: Capacity) -> io::Result<Self> {
         let listener = listen(address)?;
         let address = listener.local_addr()?;
-        let shared = Arc::new(Shared { listener: Mutex::new(Some(listener)), ..Shared::default() });
+        let (listener, shared) =
+            (Arc::new(Mutex::new(Some(listener))), Arc::new(Shared::new(capacity)));
         let runtime = runtime::handle().map_err(io::Error::other)?;
-        let task = runtime.spawn(accept(shared.clone())).abort_handle();
-        Ok(Self { address, shared, task })
+        let task = runtime.spawn(accept(listener.clone(), shared.clone(), capacity)).abort_handle();
+        Ok(Self { address, listener, shared, task })
     }
 
     pub(in crate::rendezvous) fn address(&self) -> SocketAddr {
@@ -60,13 +53,12 @@ impl Server {
 
     pub(in crate::rendezvous) fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
         let (key, value) = (wire::key(key)?, wire::value(value)?);
-        self.shared.table.lock().set(key, value);
-        Ok(())
+        self.shared.table.lock().set(key, value)
     }
 
     pub(super) fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
         let value = self.shared.table.lock().get(&wire::key(key)?);
-        Ok(value.map(Arc::unwrap_or_clone))
+        Ok(value.map(|value| value.bytes.clone()))
     }
 
     /// Ends when no client is connected.
@@ -77,7 +69,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if let Some(listener) = self.shared.listener.lock().take() {
+        if let Some(listener) = self.listener.lock().take() {
             // Closing is not enough while a child between `fork` and `exec` shares the socket.
             let _ = SockRef::from(&listener).shutdown(Shutdown::Both);
         }
@@ -101,157 +93,156 @@ pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     TcpListener::from_std(socket.into())
 }
 
-async fn accept(shared: Arc<Shared>) {
-    let mut clients = JoinSet::new();
+async fn accept(
+    listener: Arc<Mutex<Option<TcpListener>>>,
+    shared: Arc<Shared>,
+    capacity: Capacity,
+) {
+    let (mut strangers, mut clients) = (Strangers::default(), JoinSet::new());
     loop {
-        let next = poll_fn(|context| match &*shared.listener.lock() {
+        let next = poll_fn(|context| match &*listener.lock() {
             Some(listener) => listener.poll_accept(context),
             None => Poll::Pending,
         });
-        let accepted = tokio::select! {
-            accepted = next => accepted,
-            Some(_) = clients.join_next() => continue,
-        };
-        match accepted {
-            Ok((stream, peer)) => {
-                let shared = shared.clone();
-                clients.spawn(async move {
-                    if let Err(cause) = serve(stream, &shared, Limits::PYTORCH, |_| Ok(())).await {
-                        tracing::debug!(%peer, %cause, "the store dropped a client");
-                    }
-                });
-            }
-            Err(cause) => {
-                tracing::warn!(%cause, "the store cannot accept a client");
-                sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
-}
-
-/// Serves one client, for as long as its requests keep within `limits` and `permit` lets them pass.
-pub(super) async fn serve(
-    mut stream: TcpStream,
-    shared: &Shared,
-    limits: Limits,
-    permit: impl Fn(&Request) -> io::Result<()>,
-) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    let (mut greeting, mut expected) = ([0; 5], Vec::new());
-    Request::Validate(MAGIC).write(&mut expected);
-    timeout(HANDSHAKE_TIME, stream.read_exact(&mut greeting)).await??;
-    if greeting != *expected {
-        return Err(malformed("it does not speak the TCPStore protocol"));
-    }
-
-    let _present = shared.clients.subscribe();
-    let (reader, writer) = stream.split();
-    let (mut reader, mut writer) = (BufReader::new(reader), BufWriter::new(writer));
-    let mut wait = None;
-    loop {
-        let reply = tokio::select! {
+        tokio::select! {
             biased;
-            () = over(&mut wait) => vec![Field::Byte(READY)],
-            input = reader.fill_buf() => {
-                if input?.is_empty() {
-                    return Ok(());
+            Some(_) = clients.join_next() => {}
+            Some(greeted) = strangers.greetings.join_next() => match greeted {
+                Ok((peer, Ok(stream))) if clients.len() < capacity.clients => {
+                    let shared = shared.clone();
+                    clients.spawn(async move {
+                        let outcome = serve(stream, &shared, Limits::PYTORCH, |_| Ok(())).await;
+                        outcome.unwrap_or_else(|cause| report(peer, &cause));
+                    });
                 }
-                let request = Request::read(&mut reader, limits).await?;
-                permit(&request)?;
-                answer(request, &shared.table, &mut wait)?
-            }
-        };
-        for field in reply {
-            match field {
-                Field::Byte(byte) => writer.write_u8(byte).await?,
-                Field::Echo(nonce) => writer.write_all(&nonce.to_ne_bytes()).await?,
-                Field::Number(number) => writer.write_all(&number.to_ne_bytes()).await?,
-                Field::Blob(bytes) => {
-                    writer.write_all(&(bytes.len() as u64).to_ne_bytes()).await?;
-                    writer.write_all(&bytes).await?;
+                Ok((peer, Ok(_))) => report(peer, &full(capacity.clients, "clients")),
+                Ok((peer, Err(cause))) => report(peer, &cause),
+                Err(_) => tracing::debug!("the store dropped a silent caller to make room"),
+            },
+            accepted = next => {
+                match accepted {
+                    Ok((stream, peer)) => strangers.admit(stream, peer, capacity.strangers),
+                    Err(_) if strangers.evict() => {}
+                    Err(cause) => {
+                        tracing::warn!(%cause, "the store cannot accept a client");
+                        sleep(ACCEPT_PAUSE).await;
+                    }
                 }
+                // Greetings that have arrived are read before a crowd can push their senders out.
+                yield_now().await;
             }
         }
-        writer.flush().await?;
     }
 }
 
-/// Ends when there is a wait and it is over, and then clears it. Cancel safe.
-async fn over(slot: &mut Option<Wait<'_>>) {
-    match slot {
-        Some(wait) => wait.over().await,
-        None => pending().await,
-    }
-    *slot = None;
+#[derive(Default)]
+struct Strangers {
+    greetings: JoinSet<(SocketAddr, io::Result<TcpStream>)>,
+    /// The oldest first. Some may have finished.
+    queue: VecDeque<AbortHandle>,
 }
 
-/// A part of a reply.
-enum Field {
-    Byte(u8),
-    Echo(u32),
-    Number(i64),
-    Blob(Value),
+impl Strangers {
+    fn admit(&mut self, stream: TcpStream, peer: SocketAddr, most: usize) {
+        self.queue.retain(|task| !task.is_finished());
+        if self.queue.len() >= most {
+            self.evict();
+        }
+        self.queue.push_back(self.greetings.spawn(async move { (peer, greet(stream).await) }));
+    }
+
+    /// Drops the one that has been silent longest, if there is one.
+    fn evict(&mut self) -> bool {
+        self.queue.pop_front().inspect(AbortHandle::abort).is_some()
+    }
 }
 
-/// Carries out `request`. A client has at most one wait, whose reply comes later.
-fn answer<'a>(
-    request: Request,
-    table: &'a Mutex<Table>,
-    wait: &mut Option<Wait<'a>>,
-) -> io::Result<Vec<Field>> {
-    let length = |length: usize| Field::Number(length as i64);
-    let mut reply = Vec::new();
-    match request {
-        Request::Validate(MAGIC) => {}
-        Request::Validate(_) => return Err(malformed("its magic number is wrong")),
-        Request::Ping(nonce) => reply.push(Field::Echo(nonce)),
-
-        Request::Set(key, value) => table.lock().set(key, value),
-        Request::MultiSet(pairs) => {
-            let mut table = table.lock();
-            pairs.into_iter().for_each(|(key, value)| table.set(key, value));
-        }
-        Request::CompareSet { key, expected, desired } => {
-            reply.push(Field::Blob(table.lock().compare_set(key, expected, desired)));
-        }
-        Request::Add(key, amount) => reply.push(Field::Number(table.lock().add(key, amount)?)),
-        Request::Append(key, tail) => table.lock().append(key, &tail)?,
-        Request::Delete(key) => reply.push(Field::Number(table.lock().delete(&key).into())),
-
-        Request::Get(key) => reply.push(Field::Blob(table.lock().get(&key).unwrap_or_default())),
-        Request::MultiGet(keys) => {
-            let table = table.lock();
-            reply.extend(keys.iter().map(|key| Field::Blob(table.get(key).unwrap_or_default())));
-        }
-        Request::Check(keys) => {
-            let table = table.lock();
-            let ready = keys.iter().all(|key| table.contains(key));
-            reply.push(Field::Byte(if ready { READY } else { NOT_READY }));
-        }
-        Request::NumKeys => reply.push(length(table.lock().keys().len())),
-        Request::ListKeys => {
-            let table = table.lock();
-            reply.push(length(table.keys().len()));
-            reply.extend(table.keys().map(|key| Field::Blob(Arc::new(key.clone()))));
-        }
-
-        Request::Wait(keys) => *wait = Some(Wait::new(table, keys, Goal::Exists)),
-        Request::Barrier(key, count) => {
-            table.lock().add(key.clone(), 1)?;
-            *wait = Some(Wait::new(table, vec![key], Goal::CountsTo(count)));
-        }
-        Request::CancelWait => {
-            *wait = None;
-            reply.push(Field::Byte(CANCELLED));
-        }
-
-        Request::QueuePush(key, value) => table.lock().push(key, value),
-        Request::QueuePop(key) => {
-            let mut table = table.lock();
-            reply.push(length(table.queue_len(&key)));
-            reply.extend(table.pop(&key).map(Field::Blob));
-        }
-        Request::QueueLen(key) => reply.push(length(table.lock().queue_len(&key))),
+fn report(peer: SocketAddr, cause: &io::Error) {
+    if cause.kind() == io::ErrorKind::StorageFull {
+        tracing::warn!(%peer, %cause, "the store dropped a client");
+    } else {
+        tracing::debug!(%peer, %cause, "the store dropped a client");
     }
-    Ok(reply)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net;
+
+    use super::super::budget::SMALL_REQUEST;
+    use super::super::wire::{MAGIC, Request};
+    use super::*;
+
+    fn server(capacity: Capacity) -> Server {
+        Server::bind(([127, 0, 0, 1], 0).into(), capacity).unwrap()
+    }
+
+    struct Caller(net::TcpStream);
+
+    impl Caller {
+        fn new(server: &Server) -> Self {
+            let stream = net::TcpStream::connect(server.address()).unwrap();
+            stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            Self(stream)
+        }
+
+        /// Whether the server takes `request` and goes on listening.
+        fn is_heard(&mut self, request: Request) -> bool {
+            let mut bytes = Vec::new();
+            [Request::Validate(MAGIC), request, Request::Ping(7)]
+                .iter()
+                .for_each(|it| it.write(&mut bytes));
+            let outcome = self.0.write_all(&bytes).and_then(|()| self.0.read_exact(&mut [0; 4]));
+            assert!(!outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock));
+            outcome.is_ok()
+        }
+
+        fn sets(&mut self, key: &str, len: usize) -> bool {
+            self.is_heard(Request::Set(key.into(), vec![0; len]))
+        }
+
+        /// Returns once the server has let go of the connection.
+        fn leave(mut self) {
+            self.0.shutdown(Shutdown::Write).unwrap();
+            assert_eq!(self.0.read(&mut [0]).unwrap(), 0);
+        }
+    }
+
+    #[test]
+    fn a_client_beyond_the_limit_is_dropped_until_another_leaves() {
+        let server = server(Capacity { clients: 2, ..Capacity::default() });
+        let [mut first, mut second] = [(); 2].map(|()| Caller::new(&server));
+        assert!(first.sets("k", 0) && second.sets("k", 0));
+        assert!(!Caller::new(&server).sets("k", 0));
+        first.leave();
+        assert!(Caller::new(&server).sets("k", 0) && second.sets("k", 0));
+    }
+
+    #[test]
+    fn a_full_table_drops_the_writer_alone() {
+        let server = server(Capacity { keys: 2, stored: 100, ..Capacity::default() });
+        let mut keeper = Caller::new(&server);
+        assert!(!Caller::new(&server).sets("a", 100));
+        assert!(keeper.sets("a", 10) && keeper.sets("b", 10));
+        assert!(!Caller::new(&server).sets("c", 0));
+        assert_eq!(server.set("c", b"").unwrap_err().kind(), io::ErrorKind::StorageFull);
+        assert!(keeper.sets("b", 20));
+    }
+
+    #[test]
+    fn large_requests_share_a_budget_that_small_ones_do_not_need() {
+        let server = server(Capacity { requests: SMALL_REQUEST, ..Capacity::default() });
+        let large = 3 * SMALL_REQUEST / 2;
+        assert!(!Caller::new(&server).sets("k", 2 * SMALL_REQUEST));
+        // A wait keeps its keys, and these take the whole budget.
+        let key = vec![0; 1024 - size_of::<wire::Key>()];
+        let mut waiter = Caller::new(&server);
+        assert!(waiter.is_heard(Request::Wait(vec![key; 2 * SMALL_REQUEST / 1024])));
+        assert!(!Caller::new(&server).sets("k", large));
+        assert!(Caller::new(&server).sets("k", SMALL_REQUEST - 1024));
+        waiter.leave();
+        let mut writer = Caller::new(&server);
+        assert!(writer.sets("k", large) && writer.sets("k", large) && writer.sets("k", large));
+    }
 }

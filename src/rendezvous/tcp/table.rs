@@ -7,13 +7,31 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::budget::{Budget, Capacity, Charge, full};
 use super::wire::{Key, MAX_VALUE, malformed};
 
 /// Shared, so that a reply that repeats a large value costs no memory.
-pub(super) type Value = Arc<Vec<u8>>;
+pub(super) type Value = Arc<Held>;
 
+/// Bytes that count against the table for as long as it, or a reply to a slow client, has them.
 #[derive(Debug, Default)]
+pub(super) struct Held {
+    pub(super) bytes: Vec<u8>,
+    charge: Charge,
+}
+
+/// A value that is not the table's.
+pub(super) fn loose(bytes: Vec<u8>) -> Value {
+    Arc::new(Held { bytes, charge: Charge::default() })
+}
+
+/// A change that would pass a limit is an error, and changes nothing.
+#[derive(Debug)]
 pub(super) struct Table {
+    max_keys: usize,
+    bytes: Arc<Budget>,
+    /// The items in all queues.
+    queued: usize,
     values: HashMap<Key, Value>,
     /// No queue is empty.
     queues: HashMap<Key, VecDeque<Value>>,
@@ -35,6 +53,17 @@ pub(super) enum Goal {
 }
 
 impl Table {
+    pub(super) fn new(capacity: Capacity) -> Self {
+        Self {
+            max_keys: capacity.keys,
+            bytes: Budget::new("bytes of keys and values", capacity.stored, 0),
+            queued: 0,
+            values: HashMap::new(),
+            queues: HashMap::new(),
+            waiters: HashMap::new(),
+        }
+    }
+
     pub(super) fn get(&self, key: &[u8]) -> Option<Value> {
         self.values.get(key).cloned()
     }
@@ -47,33 +76,46 @@ impl Table {
         self.values.keys()
     }
 
-    pub(super) fn set(&mut self, key: Key, value: Vec<u8>) {
-        self.values.insert(key.clone(), Arc::new(value));
+    pub(super) fn set(&mut self, key: Key, value: Vec<u8>) -> io::Result<()> {
+        if !self.values.contains_key(&key) {
+            self.check_room()?;
+        }
+        self.values.insert(key.clone(), self.hold(&key, value)?);
         self.wake(&key, usize::MAX);
+        Ok(())
     }
 
     /// Returns the value afterwards or, as PyTorch does, `expected` if the key is still missing.
-    pub(super) fn compare_set(&mut self, key: Key, expected: Vec<u8>, desired: Vec<u8>) -> Value {
-        if *self.get(&key).unwrap_or_default() == expected {
-            self.set(key.clone(), desired);
+    pub(super) fn compare_set(
+        &mut self,
+        key: Key,
+        expected: Vec<u8>,
+        desired: Vec<u8>,
+    ) -> io::Result<Value> {
+        if self.get(&key).unwrap_or_default().bytes == expected {
+            self.set(key.clone(), desired)?;
         }
-        self.get(&key).unwrap_or_else(|| Arc::new(expected))
+        Ok(self.get(&key).unwrap_or_else(|| loose(expected)))
     }
 
     pub(super) fn add(&mut self, key: Key, amount: i64) -> io::Result<i64> {
         let total = self.count(&key).and_then(|count| count.checked_add(amount));
         let total = total.ok_or_else(|| malformed("the sum is not a 64-bit integer"))?;
-        self.set(key, total.to_string().into_bytes());
+        self.set(key, total.to_string().into_bytes())?;
         Ok(total)
     }
 
     pub(super) fn append(&mut self, key: Key, tail: &[u8]) -> io::Result<()> {
-        if self.values.get(&key).map_or(0, |value| value.len()) + tail.len() > MAX_VALUE {
+        if self.values.get(&key).map_or(0, |value| value.bytes.len()) + tail.len() > MAX_VALUE {
             return Err(malformed("the value would grow past its limit"));
         }
-        let mut value = Arc::unwrap_or_clone(self.values.remove(&key).unwrap_or_default());
-        value.extend_from_slice(tail);
-        self.set(key, value);
+        let Some(value) = self.values.get_mut(&key).and_then(Arc::get_mut) else {
+            let value = [&self.get(&key).unwrap_or_default().bytes, tail].concat();
+            return self.set(key, value);
+        };
+        value.charge.grow(tail.len())?;
+        value.bytes.extend_from_slice(tail);
+        self.wake(&key, usize::MAX);
         Ok(())
     }
 
@@ -82,14 +124,19 @@ impl Table {
     }
 
     /// Wakes one waiter only, since a client that waits and then pops expects an item.
-    pub(super) fn push(&mut self, key: Key, value: Vec<u8>) {
-        self.queues.entry(key.clone()).or_default().push_back(Arc::new(value));
+    pub(super) fn push(&mut self, key: Key, value: Vec<u8>) -> io::Result<()> {
+        self.check_room()?;
+        let value = self.hold(&key, value)?;
+        self.queues.entry(key.clone()).or_default().push_back(value);
+        self.queued += 1;
         self.wake(&key, 1);
+        Ok(())
     }
 
     pub(super) fn pop(&mut self, key: &[u8]) -> Option<Value> {
         let queue = self.queues.get_mut(key)?;
         let value = queue.pop_front();
+        self.queued -= 1;
         if queue.is_empty() {
             self.queues.remove(key);
         }
@@ -100,9 +147,21 @@ impl Table {
         self.queues.get(key).map_or(0, VecDeque::len)
     }
 
+    fn check_room(&self) -> io::Result<()> {
+        let has_room = self.values.len() + self.queued < self.max_keys;
+        if has_room { Ok(()) } else { Err(full(self.max_keys, "keys")) }
+    }
+
+    fn hold(&self, key: &[u8], mut bytes: Vec<u8>) -> io::Result<Value> {
+        let mut charge = self.bytes.open();
+        charge.grow(key.len() + bytes.len())?;
+        bytes.shrink_to_fit();
+        Ok(Arc::new(Held { bytes, charge }))
+    }
+
     /// Counters are decimal text, and a missing one is zero.
     fn count(&self, key: &[u8]) -> Option<i64> {
-        self.values.get(key).map_or(Some(0), |text| str::from_utf8(text).ok()?.parse().ok())
+        self.values.get(key).map_or(Some(0), |text| str::from_utf8(&text.bytes).ok()?.parse().ok())
     }
 
     fn meets(&self, key: &[u8], goal: Goal) -> bool {
@@ -146,14 +205,15 @@ impl Table {
 pub(super) struct Wait<'a> {
     table: &'a Mutex<Table>,
     keys: Vec<Key>,
+    _charge: Charge,
     goal: Goal,
     /// Rings for the last of `keys`.
     bell: Option<oneshot::Receiver<()>>,
 }
 
 impl<'a> Wait<'a> {
-    pub(super) fn new(table: &'a Mutex<Table>, keys: Vec<Key>, goal: Goal) -> Self {
-        Self { table, keys, goal, bell: None }
+    pub(super) fn new(table: &'a Mutex<Table>, keys: Vec<Key>, goal: Goal, charge: Charge) -> Self {
+        Self { table, keys, _charge: charge, goal, bell: None }
     }
 
     /// Ends when each key has met the goal. Cancel safe.
@@ -192,8 +252,8 @@ mod tests {
 
     #[test]
     fn a_cancelled_wait_leaves_nothing_behind() {
-        let table = Mutex::default();
-        let mut wait = Wait::new(&table, vec![b"a".to_vec()], Goal::Exists);
+        let table = Mutex::new(Table::new(Capacity::default()));
+        let mut wait = Wait::new(&table, vec![b"a".to_vec()], Goal::Exists, Charge::default());
         assert!(!is_over(&mut wait));
         assert_eq!(table.lock().waiters.len(), 1);
         drop(wait);
@@ -202,11 +262,25 @@ mod tests {
 
     #[test]
     fn each_push_wakes_one_waiter_in_order() {
-        let table = Mutex::default();
-        let mut waits = [(); 2].map(|()| Wait::new(&table, vec![b"q".to_vec()], Goal::Exists));
+        let table = Mutex::new(Table::new(Capacity::default()));
+        let mut waits = [(); 2]
+            .map(|()| Wait::new(&table, vec![b"q".to_vec()], Goal::Exists, Charge::default()));
         for expected in [[false, false], [true, false], [true, true]] {
             assert_eq!(waits.each_mut().map(is_over), expected);
-            table.lock().push(b"q".to_vec(), Vec::new());
+            table.lock().push(b"q".to_vec(), Vec::new()).unwrap();
         }
+    }
+
+    #[test]
+    fn a_value_counts_until_the_last_reply_lets_go_of_it() {
+        let mut table = Table::new(Capacity { stored: 10, ..Capacity::default() });
+        table.set(b"a".into(), vec![0; 8]).unwrap();
+        table.append(b"a".into(), b"x").unwrap();
+        assert!(table.append(b"a".into(), b"y").is_err());
+        let reply = table.get(b"a").unwrap();
+        assert!(reply.bytes.len() == 9 && table.delete(b"a"));
+        assert!(table.push(b"q".into(), Vec::new()).is_err() && !table.contains(b"q"));
+        drop(reply);
+        table.push(b"q".into(), vec![0; 9]).unwrap();
     }
 }

@@ -8,6 +8,8 @@ use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::budget::Charge;
+
 /// What a client must send first.
 pub(super) const MAGIC: u32 = 0x3C85_F7CE;
 
@@ -15,6 +17,8 @@ const MAX_KEY: usize = 8 << 10;
 pub(super) const MAX_VALUE: usize = 8 << 20;
 const MAX_KEYS: usize = 128 << 10;
 const MAX_REQUEST: usize = 64 << 20;
+/// How far memory is taken ahead of the bytes that fill it.
+const STEP: usize = 16 << 10;
 
 /// The most in one request.
 #[derive(Clone, Copy)]
@@ -62,12 +66,14 @@ pub(super) enum Request {
 }
 
 impl Request {
+    /// The request's memory goes on `charge`.
     pub(super) async fn read(
         source: &mut (impl AsyncRead + Unpin),
         limits: Limits,
+        charge: &mut Charge,
     ) -> io::Result<Self> {
         let query = source.read_u8().await?;
-        let mut fields = Fields { limits, ..Fields::new(source) };
+        let mut fields = Fields { limits, charge: Some(charge), ..Fields::new(source) };
         Ok(match query {
             0 => Self::Validate(fields.u32().await?),
             1 => Self::Set(fields.key().await?, fields.value().await?),
@@ -156,11 +162,12 @@ pub(super) struct Fields<'a, R> {
     source: &'a mut R,
     limits: Limits,
     taken: usize,
+    charge: Option<&'a mut Charge>,
 }
 
 impl<'a, R: AsyncRead + Unpin> Fields<'a, R> {
     pub(super) fn new(source: &'a mut R) -> Self {
-        Self { source, limits: Limits::PYTORCH, taken: 0 }
+        Self { source, limits: Limits::PYTORCH, taken: 0, charge: None }
     }
 
     pub(super) async fn u32(&mut self) -> io::Result<u32> {
@@ -199,11 +206,19 @@ impl<'a, R: AsyncRead + Unpin> Fields<'a, R> {
         let length = self.length(what, limit).await?;
         self.taken =
             check("the length of a message", (self.taken + length) as u64, self.limits.bytes)?;
-        let mut bytes = Vec::with_capacity(length.min(MAX_KEY));
-        if (&mut *self.source).take(length as u64).read_to_end(&mut bytes).await? < length {
-            return Err(io::ErrorKind::UnexpectedEof.into());
+        self.spend(size_of::<Key>())?;
+        let mut bytes = Vec::new();
+        for start in (0..length).step_by(STEP) {
+            let end = length.min(start + STEP);
+            self.spend(end - start)?;
+            bytes.resize(end, 0);
+            self.source.read_exact(&mut bytes[start..]).await?;
         }
         Ok(bytes)
+    }
+
+    fn spend(&mut self, bytes: usize) -> io::Result<()> {
+        self.charge.as_mut().map_or(Ok(()), |charge| charge.grow(bytes))
     }
 
     async fn length(&mut self, what: &str, limit: usize) -> io::Result<usize> {
@@ -247,6 +262,10 @@ mod tests {
     use super::*;
     use crate::runtime::block_on;
 
+    fn read(bytes: &mut &[u8]) -> io::Result<Request> {
+        block_on(Request::read(bytes, Limits::PYTORCH, &mut Charge::default()))
+    }
+
     fn encode(request: &Request) -> Vec<u8> {
         let mut bytes = Vec::new();
         request.write(&mut bytes);
@@ -270,13 +289,10 @@ mod tests {
         for _ in 0..20_000 {
             let bytes = plausible_bytes(&mut rng);
             let mut rest = &bytes[..];
-            let Ok(request) = block_on(Request::read(&mut rest, Limits::PYTORCH)) else { continue };
+            let Ok(request) = read(&mut rest) else { continue };
             let used = &bytes[..bytes.len() - rest.len()];
             assert_eq!(encode(&request), used);
-            assert!(
-                block_on(Request::read(&mut &used[..rng.usize(..used.len())], Limits::PYTORCH))
-                    .is_err()
-            );
+            assert!(read(&mut &used[..rng.usize(..used.len())]).is_err());
             queries_seen[usize::from(bytes[0])] = true;
         }
         assert_eq!(queries_seen, [true; 19]);
@@ -286,8 +302,7 @@ mod tests {
     fn a_request_is_limited_as_a_whole() {
         let pair = (b"key".to_vec(), vec![0; MAX_VALUE]);
         let bytes = encode(&Request::MultiSet(vec![pair; MAX_REQUEST / MAX_VALUE]));
-        let error =
-            block_on(Request::read(&mut &bytes[..], Limits::PYTORCH)).map(drop).unwrap_err();
+        let error = read(&mut &bytes[..]).map(drop).unwrap_err();
         assert!(error.to_string().contains("the length of a message"), "{error}");
     }
 }

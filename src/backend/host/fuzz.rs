@@ -1,0 +1,30 @@
+//! Checks of what frames and control messages mean, on any bytes.
+
+use super::wire::{Header, Message};
+use crate::error::Error;
+use crate::transport;
+
+/// A head that holds a call says the same when it is written again, and can be quoted.
+pub(crate) fn frames(bytes: &[u8]) -> bool {
+    let heads = transport::fuzz::frames(bytes);
+    for header in heads.iter().copied().map(Header) {
+        let Some((purpose, call)) = header.purpose().zip(header.call()) else { continue };
+        let again = Header::new(purpose, header.sequence(), &call);
+        assert_eq!((again.purpose(), again.call()), (Some(purpose), Some(call)));
+        assert_eq!((again.sequence(), again.line()), (header.sequence(), header.line()));
+        let quote = call.quote(header.sequence(), None).to_string();
+        assert!(quote.starts_with(&call.kind.to_string()));
+    }
+    !heads.is_empty()
+}
+
+/// A peer's error names each rank once and in order, whatever was sent.
+pub(crate) fn messages(bytes: &[u8]) -> bool {
+    let messages = transport::fuzz::messages::<Message>(bytes);
+    for message in &messages {
+        if let Message::Abort(error) | Message::Blame(Some(error)) = message {
+            assert!(Error::from(error.clone()).ranks().is_sorted_by(|a, b| a < b));
+        }
+    }
+    !messages.is_empty()
+}

@@ -1,0 +1,130 @@
+//! Checks of the store's protocol and table, on any bytes.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use futures::FutureExt;
+use parking_lot::Mutex;
+
+use super::budget::{Capacity, Charge};
+use super::session::{answer, send};
+use super::table::Table;
+use super::wire::{Fields, Key, Limits, MAGIC, MAX_VALUE, Request};
+
+/// Takes `bytes` as a server's reply, and as a client's requests to a large and a small store.
+pub(crate) fn requests(bytes: &[u8]) -> bool {
+    if let Ok(value) = now(Fields::new(&mut &*bytes).value()) {
+        assert!(value.len() <= MAX_VALUE && bytes.starts_with(&blob(&value)));
+    }
+    let (mut rest, mut requests, mut written) = (bytes, Vec::new(), Vec::new());
+    while let Ok(request) = now(Request::read(&mut rest, Limits::PYTORCH, &mut Charge::default())) {
+        request.write(&mut written);
+        assert_eq!(written.len(), bytes.len() - rest.len());
+        requests.push(request);
+    }
+    assert!(bytes.starts_with(&written));
+
+    assert!(!fills(&requests, Capacity::default()));
+    fills(&requests, Capacity { keys: 4, stored: 128, ..Capacity::default() });
+    !requests.is_empty()
+}
+
+/// Compares a table's replies with the model's. Returns whether the table ran out of room.
+fn fills(requests: &[Request], capacity: Capacity) -> bool {
+    let (table, mut model) = (Mutex::new(Table::new(capacity)), Model::default());
+    for request in requests {
+        let (mut wait, mut reply) = (None, Vec::new());
+        let outcome = answer(request.clone(), &mut Charge::default(), &table, &mut wait);
+        let (fields, expected) = match (outcome, model.answer(request.clone())) {
+            (Ok(fields), Some(expected)) => (fields, expected),
+            (Err(error), _) if error.kind() == io::ErrorKind::StorageFull => return true,
+            (Err(_), None) => return false,
+            _ => panic!("only one of the table and the model refuses {request:?}"),
+        };
+        now(send(fields, &mut reply)).unwrap();
+        reply.extend(wait.and_then(|mut wait| wait.over().now_or_never()).map(|()| 0));
+        let mut expected = expected.concat();
+        if *request == Request::ListKeys {
+            // The keys come in any order.
+            reply.sort_unstable();
+            expected.sort_unstable();
+        }
+        assert_eq!(reply, expected, "{request:?}");
+
+        let queued = model.queues.iter().flat_map(|(key, all)| all.iter().map(move |it| (key, it)));
+        let held = model.values.iter().chain(queued).map(|(key, value)| key.len() + value.len());
+        assert!(held.clone().count() <= capacity.keys && held.sum::<usize>() <= capacity.stored);
+    }
+    false
+}
+
+/// A store without limits, for one client.
+#[derive(Default)]
+struct Model {
+    values: BTreeMap<Key, Vec<u8>>,
+    queues: BTreeMap<Key, VecDeque<Vec<u8>>>,
+}
+
+impl Model {
+    /// The fields of the reply that comes at once, or `None` if the client is to be dropped.
+    fn answer(&mut self, request: Request) -> Option<Vec<Vec<u8>>> {
+        let Self { values, queues } = self;
+        let get = |key: &Key| values.get(key).cloned().unwrap_or_default();
+        let queued = |key: &Key| queues.get(key).map_or(0, VecDeque::len);
+        let exist = |keys: &[Key]| keys.iter().all(|it| values.contains_key(it) || queued(it) > 0);
+        let mut reply = Vec::new();
+        match request {
+            Request::Validate(magic) => (magic == MAGIC).then_some(())?,
+            Request::Ping(nonce) => reply.push(nonce.to_ne_bytes().into()),
+            Request::Set(key, value) => values.extend([(key, value)]),
+            Request::MultiSet(pairs) => values.extend(pairs),
+            Request::CompareSet { key, expected, desired } => {
+                if get(&key) == expected {
+                    values.insert(key.clone(), desired);
+                }
+                reply.push(blob(values.get(&key).unwrap_or(&expected)));
+            }
+            Request::Add(key, amount) => reply.push(self.add(key, amount)?.to_ne_bytes().into()),
+            Request::Append(key, tail) => values.entry(key).or_default().extend(tail),
+            Request::Delete(key) => reply.push(number(values.remove(&key).is_some().into())),
+            Request::Get(key) => reply.push(blob(&get(&key))),
+            Request::MultiGet(keys) => reply.extend(keys.iter().map(|key| blob(&get(key)))),
+            Request::Check(keys) => reply.push(vec![u8::from(!exist(&keys))]),
+            Request::NumKeys => reply.push(number(values.len())),
+            Request::ListKeys => {
+                reply.push(number(values.len()));
+                reply.extend(values.keys().map(|key| blob(key)));
+            }
+            Request::Wait(keys) => reply.extend(exist(&keys).then(|| vec![0])),
+            Request::Barrier(key, all) => reply.extend((self.add(key, 1)? >= all).then(|| vec![0])),
+            Request::CancelWait => reply.push(vec![1]),
+            Request::QueuePush(key, value) => queues.entry(key).or_default().push_back(value),
+            Request::QueuePop(key) => {
+                reply.push(number(queued(&key)));
+                reply
+                    .extend(queues.get_mut(&key).and_then(VecDeque::pop_front).map(|it| blob(&it)));
+            }
+            Request::QueueLen(key) => reply.push(number(queued(&key))),
+        }
+        Some(reply)
+    }
+
+    fn add(&mut self, key: Key, amount: i64) -> Option<i64> {
+        let text = self.values.entry(key).or_insert_with(|| b"0".into());
+        let total = str::from_utf8(text).ok()?.parse::<i64>().ok()?.checked_add(amount)?;
+        *text = total.to_string().into();
+        Some(total)
+    }
+}
+
+fn number(number: usize) -> Vec<u8> {
+    (number as u64).to_ne_bytes().into()
+}
+
+fn blob(bytes: &[u8]) -> Vec<u8> {
+    [&number(bytes.len()), bytes].concat()
+}
+
+fn now<T>(future: impl Future<Output = T>) -> T {
+    future.now_or_never().expect("memory is always ready")
+}
