@@ -8,8 +8,15 @@ use crate::program::Program;
 use crate::variables::reserve_port;
 use crate::{assert_greeted, assert_trained, hello, installed, train};
 
+/// A program of PyTorch's environment, which must not load plug-ins from any other.
+fn tool(name: &str) -> Command {
+    let mut command = Command::new(installed("torch/bin").join(name));
+    command.env_remove("PYTHONPATH");
+    command
+}
+
 fn torchrun(ranks: usize, flags: &str) -> Command {
-    let mut command = Command::new(installed("torch/bin/torchrun"));
+    let mut command = tool("torchrun");
     command.arg(format!("--nproc-per-node={ranks}")).args(flags.split(' ')).arg("--no-python");
     command
 }
@@ -74,7 +81,7 @@ print(one.get("answer").decode())
 fn pytorchs_client_uses_our_server() {
     let server = TcpStore::serve("127.0.0.1:0").unwrap();
     server.set("from rust", b"\0\xff").unwrap();
-    let mut python = Command::new(installed("torch/bin/python"));
+    let mut python = tool("python");
     let client =
         Program::start(python.args(["-c", CLIENT, &server.local_addr().port().to_string()]));
     assert_eq!(client.line(), "waiting");
