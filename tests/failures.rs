@@ -22,4 +22,5 @@ mod failures {
     mod rig;
     mod stops;
     mod stress;
+    mod teams;
 }

@@ -2,6 +2,9 @@
 
 mod host {
     mod arithmetic;
+    mod clusters;
+    #[cfg(target_os = "linux")]
+    mod guards;
     mod large;
     mod plain_memory;
     mod transports;

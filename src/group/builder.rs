@@ -15,13 +15,17 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::rendezvous::{Deadline, Endpoints, Interface, Invitation, MAX_RANKS, Store, UniqueId};
 use crate::transport::relay::Relay;
-use crate::transport::{Card, Listener, Transport};
+use crate::transport::{Card, Listener, Token, Transport};
 use crate::{runtime, timeline};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(600);
 const DEFAULT_RECOVERY_WAIT: Duration = Duration::from_secs(5);
 /// The least time given to connect ranks that are all known to be there.
 const MIN_CONNECT_TIME: Duration = Duration::from_secs(30);
+const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(30);
+/// Kernels probe at most once a second, and one probe may be lost.
+const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(3);
+const TOKEN_VARIABLE: &str = "ASYNC_CCL_TOKEN";
 const CLUSTER_VARIABLE: &str = "ASYNC_CCL_CLUSTER";
 const TRANSPORT_VARIABLE: &str = "ASYNC_CCL_TRANSPORT";
 
@@ -50,6 +54,8 @@ pub struct GroupBuilder {
     deadline: Option<Duration>,
     join_deadline: Option<Duration>,
     recovery_wait: Option<Duration>,
+    silence_limit: Option<Duration>,
+    token: Option<Token>,
     transport: Option<Transport>,
     cluster: Option<u32>,
     interface: Option<Interface>,
@@ -63,6 +69,8 @@ pub struct GroupBuilder {
 pub(super) struct Settings {
     pub(super) deadline: Duration,
     pub(super) recovery_wait: Duration,
+    pub(super) silence_limit: Duration,
+    pub(super) token: Token,
     transport: Transport,
     cluster: Option<u32>,
     /// Where to listen. `None` in a group of one, which needs no network.
@@ -99,6 +107,23 @@ impl GroupBuilder {
     /// default is 5 s, or the [`deadline`](Self::deadline) if that is shorter.
     pub fn recovery_wait(self, wait: Duration) -> Self {
         Self { recovery_wait: Some(wait), ..self }
+    }
+
+    /// How long another host may be silent while an operation waits, before the group fails with
+    /// [`PeerLost`](crate::ErrorKind::PeerLost). The default is 30 s, and the least is 3 s.
+    ///
+    /// A host's kernel answers for it, so a slow or stopped process is not silent. Only the
+    /// [`deadline`](Self::deadline) catches that. This works on Linux.
+    pub fn silence_limit(self, limit: Duration) -> Self {
+        Self { silence_limit: Some(limit), ..self }
+    }
+
+    /// The job's secret. A rank hears only peers that prove that they hold the same one. The default
+    /// is what `ASYNC_CCL_TOKEN` says, or else none.
+    ///
+    /// The token is never sent, but the traffic that follows is not encrypted.
+    pub fn token(self, token: &str) -> Self {
+        Self { token: Some(Token::new(token)), ..self }
     }
 
     /// How this rank exchanges data. The default is what `ASYNC_CCL_TRANSPORT` says, or else
@@ -148,7 +173,10 @@ impl GroupBuilder {
     ) -> Self {
         let list = Vec::from_iter(endpoints.into_iter().map(|endpoint| endpoint.to_string()));
         let endpoints = Endpoints::new(&list.join(","), token);
-        Self { invitation: Some(Invitation::with_switch(endpoints, rank, size)), ..self }
+        Self {
+            invitation: Some(Invitation::with_switch(endpoints, rank, size)),
+            ..self.token(token)
+        }
     }
 
     /// Joins as this process's rank of `MPI_COMM_WORLD`, and has MPI move the data of collectives.
@@ -228,7 +256,7 @@ impl GroupBuilder {
             let listener = settings.listen(&device)?;
             let cards = meeting.exchange(listener.card().encode()).await?;
             let cards = cards.iter().enumerate().map(|(rank, card)| Card::decode(rank, card));
-            let membership = Roster::new(rank, cards.collect::<Result<_>>()?)?
+            let membership = Roster::new(rank, cards.collect::<Result<_>>()?, &settings)?
                 .connect(listener, deadline)
                 .await?;
             let mut group = Group::new(membership, device, settings);
@@ -288,9 +316,16 @@ impl GroupBuilder {
         let recovery_wait = self.recovery_wait.unwrap_or(DEFAULT_RECOVERY_WAIT.min(deadline));
         let transport = self.transport.map_or_else(transport_from_env, Ok)?;
         let cluster = self.cluster.map_or_else(cluster_from_env, |given| Ok(Some(given)))?;
+        let silence_limit =
+            self.silence_limit.unwrap_or(DEFAULT_SILENCE_LIMIT).max(MIN_SILENCE_LIMIT);
+        let token = self.token.clone().unwrap_or_else(|| {
+            Token::new(&std::env::var_os(TOKEN_VARIABLE).unwrap_or_default().to_string_lossy())
+        });
         Ok(Settings {
             deadline,
             recovery_wait,
+            silence_limit,
+            token,
             transport,
             cluster,
             ip: None,
@@ -329,7 +364,8 @@ async fn connect_locally(
     let cards = Vec::from_iter(listeners.iter().map(|listener| listener.card().clone()));
     let (cards, deadline, settings) = (&cards, settings.connect_deadline(), &settings);
     let connect = |(rank, (listener, device))| async move {
-        let membership = Roster::new(rank, cards.clone())?.connect(listener, deadline).await?;
+        let membership =
+            Roster::new(rank, cards.clone(), settings)?.connect(listener, deadline).await?;
         let mut group = Group::new(membership, device, settings.clone());
         group.attach(adopted).await.map(|()| group)
     };

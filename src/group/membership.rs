@@ -8,17 +8,17 @@ use futures::FutureExt;
 use futures::future::{OptionFuture, join};
 use futures_lite::future::or;
 
+use super::builder::Settings;
 use crate::backend::hetero::{Clusters, Hierarchy};
-use crate::backend::host::{Absence, Engine, Leaving};
+use crate::backend::host::{Absence, Charter, Engine, Leaving};
 use crate::backend::mpi::Convoy;
 use crate::backend::vendor::Channel;
 use crate::error::{Error, ErrorKind, RankList, Result};
-use crate::plan::Layout;
-use crate::rendezvous::{Deadline, PROTOCOL_VERSION};
+use crate::plan::{Layout, Seat, Tree};
+use crate::rendezvous::Deadline;
 use crate::runtime;
 use crate::timeline::Track;
-use crate::transport::relay::as_refusal;
-use crate::transport::{Card, Link, Listener, Mesh, Remains};
+use crate::transport::{Card, Link, Listener, Mesh, Porch, Remains, Token, as_refusal};
 
 /// How long closing waits for TCP peers' kernels to acknowledge the last bytes. That takes a
 /// round trip, unless a host is lost or a stopped peer's buffers are full.
@@ -58,7 +58,7 @@ pub(super) struct Membership {
     pub(super) id: GroupId,
     pub(super) rank: usize,
     pub(super) layout: Layout,
-    pub(super) cards: Vec<Card>,
+    pub(super) cards: Arc<[Card]>,
     /// Whether dropping this need not wait, because closing has or an outer membership will.
     pub(super) is_seen_to: bool,
 }
@@ -68,33 +68,67 @@ pub(super) struct Roster {
     id: GroupId,
     rank: usize,
     layout: Layout,
-    cards: Vec<Card>,
+    cards: Arc<[Card]>,
+    /// The rank's place in the tree, unless the group is one team.
+    seat: Option<Seat>,
+    token: Token,
+    silence_limit: Duration,
+    /// Where further links are made, once the first have been, if any are missing.
+    porch: Option<Porch>,
 }
 
 impl Roster {
-    pub(super) fn new(rank: usize, cards: Vec<Card>) -> Result<Self> {
+    pub(super) fn new(rank: usize, cards: Vec<Card>, settings: &Settings) -> Result<Self> {
         Card::check_transports(&cards)?;
-        let id = GroupId(cards.iter().fold(0, |id, card| id ^ card.nonce));
+        let (size, id) = (cards.len(), GroupId(cards.iter().fold(0, |id, card| id ^ card.nonce)));
         let networked = cards.iter().skip(1).any(|card| !card.shares_memory_with(&cards[0]));
-        Ok(Self { id, rank, layout: Layout { size: cards.len(), networked }, cards })
+        // A switch joins only ranks that both dial it, which rules out links on demand.
+        let is_switched = cards.iter().any(Card::is_behind_switch);
+        let tree = Tree::new(&Card::hosts(&cards)).filter(|_| !is_switched);
+        Ok(Self {
+            id,
+            rank,
+            layout: Layout::new(size, tree.as_ref().map_or(size, |tree| tree.widest()), networked),
+            cards: cards.into(),
+            seat: tree.map(|tree| tree.seat(rank)),
+            token: settings.token.clone(),
+            silence_limit: settings.silence_limit,
+            porch: None,
+        })
     }
 
-    /// A link to each rank, or why there is none. Runs on the crate's runtime.
+    /// Makes the links that every collective uses, or with `to_all` one to each rank. Returns them
+    /// by rank, or why there is none. Runs on the crate's runtime.
     pub(super) async fn dial(
-        &self,
+        &mut self,
         listener: Listener,
+        to_all: bool,
         deadline: Deadline,
-    ) -> Result<Vec<io::Result<Link>>> {
-        let Self { id, rank, layout, ref cards } = *self;
-        let mesh =
-            Mesh { version: PROTOCOL_VERSION, group: id.0, rank, cards, max_body: layout.piece() };
-        mesh.connect(listener, deadline.at()).await.map_err(cannot_connect)
+    ) -> Result<Vec<Option<io::Result<Link>>>> {
+        let mesh = Mesh {
+            group: self.id.0,
+            rank: self.rank,
+            cards: self.cards.clone(),
+            max_body: self.layout.piece,
+            token: self.token.clone(),
+            silence_limit: self.silence_limit,
+        };
+        let peers = match self.seat.as_ref().filter(|_| !to_all) {
+            Some(seat) => Vec::from_iter(seat.neighbours().chain([self.rank])),
+            None => Vec::from_iter(0..self.layout.size),
+        };
+        let mut porch = Porch::open(mesh, listener).map_err(cannot_connect)?;
+        let links = porch.gather(&peers, deadline.at()).await.map_err(cannot_connect)?;
+        // Ranks that differed in this would differ in how they pass news on.
+        self.porch = (self.seat.is_some() && !to_all).then_some(porch);
+        Ok(links)
     }
 
-    pub(super) fn start(self, links: Vec<Result<Link, Absence>>) -> Result<Membership> {
-        let Self { id, rank, layout, cards } = self;
+    pub(super) fn start(self, links: Vec<Option<Result<Link, Absence>>>) -> Result<Membership> {
+        let Self { id, rank, layout, cards, seat, silence_limit, porch, .. } = self;
+        let charter = Charter { id: id.0, rank, layout, cards: &cards, seat, silence_limit };
         Ok(Membership {
-            engine: Engine::start(id.0, rank, layout, &cards, links)?,
+            engine: Engine::start(charter, links, porch)?,
             channel: None,
             convoy: None,
             clusters: Arc::new(Clusters::of(&cards)),
@@ -109,17 +143,18 @@ impl Roster {
         })
     }
 
-    /// Connects to every rank, or fails. Runs on the crate's runtime.
+    /// Makes the first links, or fails. Runs on the crate's runtime.
     pub(super) async fn connect(
-        self,
+        mut self,
         listener: Listener,
         deadline: Deadline,
     ) -> Result<Membership> {
         let (mut links, mut failures) = (Vec::new(), Vec::new());
-        for (peer, link) in self.dial(listener, deadline).await?.into_iter().enumerate() {
+        for (peer, link) in self.dial(listener, false, deadline).await?.into_iter().enumerate() {
             match link {
-                Ok(link) => links.push(Ok(link)),
-                Err(cause)
+                None => links.push(None),
+                Some(Ok(link)) => links.push(Some(Ok(link))),
+                Some(Err(cause))
                     if matches!(
                         cause.raw_os_error(),
                         Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)
@@ -127,7 +162,7 @@ impl Roster {
                 {
                     return Err(cannot_connect(cause));
                 }
-                Err(cause) => failures.push((peer, cause)),
+                Some(Err(cause)) => failures.push((peer, cause)),
             }
         }
         if let Some(refusal) = failures.iter().find_map(|(_, cause)| as_refusal(cause)) {

@@ -129,7 +129,7 @@ impl Group {
             };
             let Membership { engine, rank, .. } = &self.membership;
             let attempt =
-                attempt(engine.clone(), *rank, self.size(), listener, self.settings.recovery_wait);
+                attempt(engine.clone(), *rank, self.size(), listener, self.settings.clone());
             let attempt = equip(attempt, self.device.clone(), self.settings.clone());
             self.recovering = Recovering::Running(Box::pin(runtime::detach(attempt)));
         };
@@ -180,30 +180,33 @@ async fn attempt(
     old_rank: usize,
     old_size: usize,
     listener: Box<Listener>,
-    wait: Duration,
+    settings: Settings,
 ) -> Result<Attempt> {
+    let wait = settings.recovery_wait;
     let elected = match old.elect(listener.card().encode(), wait).await {
         Ok(elected) => elected,
         Err(error) => return Ok(Attempt::Stalled(listener, error)),
     };
     let survivors = Vec::from_iter(elected.iter().map(|survivor| survivor.rank));
     let cards = elected.iter().map(|Survivor { rank, card, .. }| Card::decode(*rank, card));
-    let roster = Roster::new(
+    let mut roster = Roster::new(
         survivors.partition_point(|&rank| rank < old_rank),
         cards.collect::<Result<_>>()?,
+        &settings,
     )?;
 
     // A survivor that is lost from here on stays a member, so that all agree on who the members
     // are. The new group's first operation then fails, and it is recovered in its turn.
-    let links = roster.dial(*listener, Deadline::after(wait.max(MIN_CONNECT_TIME))).await?;
+    // Only a link shows that a survivor has decided the same, so every pair makes one.
+    let links = roster.dial(*listener, true, Deadline::after(wait.max(MIN_CONNECT_TIME))).await?;
     let mut outcomes = Vec::new();
     let patience = Instant::now() + EXIT_TIME;
-    for (link, &peer) in links.into_iter().zip(&survivors) {
+    for (link, &peer) in links.into_iter().flatten().zip(&survivors) {
         outcomes.push(explain(link, &old, peer, patience).await);
     }
     let reached = survivors.iter().zip(&outcomes).filter(|(_, link)| link.is_ok());
     old.confirm(&Vec::from_iter(reached.map(|(&rank, _)| rank)))?;
-    let membership = roster.start(outcomes)?;
+    let membership = roster.start(outcomes.into_iter().map(Some).collect())?;
     tokio::spawn(see_off(old.leave(Some(Leaving::Recovered))));
 
     let completed = elected.iter().map(|survivor| survivor.completed).collect();

@@ -96,7 +96,7 @@ impl Group {
             let (old_ranks, cards): (Vec<_>, _) =
                 members.into_iter().map(|((_, rank), card)| (rank, card)).unzip();
             let connected = async {
-                let roster = Roster::new(rank, cards)?;
+                let roster = Roster::new(rank, cards, &settings)?;
                 let membership = roster.connect(listener?, settings.connect_deadline()).await?;
                 let mut group = Group::new(membership, device, settings);
                 group.attach(None).await.map(|()| group)

@@ -13,9 +13,19 @@
 //!
 //! Room for one piece between two ranks is then enough to rule out deadlock: the lowest round that
 //! is not taken everywhere finds every link empty.
+//!
+//! A group that spans hosts, or is large, is cut into a [`Tree`] of small teams. A [`Route`] turns
+//! the plan for the whole group into a series of plans for those.
 
+mod route;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
+mod tree;
+
+pub(crate) use self::route::{Route, Stage};
+pub(crate) use self::tree::{Seat, Tree};
 
 /// Shares begin at multiples of this, so that ranks reduce whole elements and whole cache lines.
 const GRAIN: usize = 64;
@@ -26,12 +36,15 @@ pub(crate) struct Layout {
     pub(crate) size: usize,
     /// Whether any two ranks talk over TCP.
     pub(crate) networked: bool,
+    /// The most bytes sent to one peer in a round. A round's pieces fit in a core's cache.
+    pub(crate) piece: usize,
 }
 
 impl Layout {
-    /// The most bytes sent to one peer in a round. A round's pieces fit in a core's cache.
-    pub(crate) fn piece(self) -> usize {
-        ((512 << 10) >> self.size.next_power_of_two().ilog2()).clamp(16 << 10, 256 << 10)
+    /// For `size` ranks that work in teams of at most `team`.
+    pub(crate) fn new(size: usize, team: usize, networked: bool) -> Self {
+        let piece = ((512 << 10) >> team.next_power_of_two().ilog2()).clamp(16 << 10, 256 << 10);
+        Self { size, networked, piece }
     }
 
     /// Whether an all-reduce of `bytes` is faster with one exchange of everything than with two
@@ -49,7 +62,7 @@ impl Layout {
 /// A range of bytes in one of the operation's buffers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Span {
-    /// Which of the operation's buffers.
+    /// Which of the operation's buffers, or [`SCRATCH`](Self::SCRATCH).
     pub(crate) buffer: usize,
     pub(crate) start: usize,
     pub(crate) len: usize,
@@ -57,6 +70,8 @@ pub(crate) struct Span {
 
 impl Span {
     pub(crate) const EMPTY: Self = Self { buffer: 0, start: 0, len: 0 };
+    /// The buffer in which a [`Route`] keeps partial results.
+    pub(crate) const SCRATCH: usize = usize::MAX;
 
     /// Part `index`, counting in parts of `len` bytes. The last is short, and later ones empty.
     #[inline]
@@ -113,6 +128,9 @@ pub(crate) struct Plan {
     size: usize,
     piece: usize,
     rounds: usize,
+    may_lend: bool,
+    /// What an average divides its sum by.
+    divisor: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -124,6 +142,8 @@ enum Algorithm {
     /// For each chunk of one piece per rank: a round in which every rank reduces its share, and
     /// one in which it collects the other shares. Each rank sends `2 (n - 1) / n` times the data.
     AllReduce { src: Span, dst: Span },
+    /// One round without data.
+    Barrier,
     /// Two rounds without data, between which something else moves it.
     Escort,
 }
@@ -149,13 +169,13 @@ impl Phase {
 impl Plan {
     /// Sends `from` and receives `to`: every collective that does no arithmetic.
     pub(crate) fn exchange(rank: usize, layout: Layout, from: Parts, to: Parts) -> Self {
-        let rounds = pieces(from.longest().max(to.longest()), layout.piece());
+        let rounds = pieces(from.longest().max(to.longest()), layout.piece);
         Self::new(rank, layout, Algorithm::Move { from, to }, rounds)
     }
 
     /// Moves no data.
     pub(crate) fn barrier(rank: usize, layout: Layout) -> Self {
-        Self::exchange(rank, layout, Parts::NONE, Parts::NONE)
+        Self::new(rank, layout, Algorithm::Barrier, 1)
     }
 
     /// Lets ranks tell each other that they have begun, and then that they have finished.
@@ -165,8 +185,9 @@ impl Plan {
 
     /// Sends `from` and reduces what every rank sends `into` one span, which may be empty.
     pub(crate) fn reduce(rank: usize, layout: Layout, from: Parts, into: Span) -> Self {
-        let rounds = pieces(from.longest(), layout.piece());
-        Self::new(rank, layout, Algorithm::Reduce { from, into }, rounds)
+        let rounds = pieces(from.longest(), layout.piece);
+        let may_lend = !matches!(from, Parts::Same(src) if src == into);
+        Self { may_lend, ..Self::new(rank, layout, Algorithm::Reduce { from, into }, rounds) }
     }
 
     /// `src` and `dst` are the same span or disjoint. Ranks may differ in that.
@@ -174,12 +195,28 @@ impl Plan {
         if layout.prefers_one_exchange(src.len) {
             return Self::reduce(rank, layout, Parts::Same(src), dst);
         }
-        let rounds = 2 * pieces(src.len, layout.piece() * layout.size) + 1;
+        let rounds = 2 * pieces(src.len, layout.piece * layout.size) + 1;
         Self::new(rank, layout, Algorithm::AllReduce { src, dst }, rounds)
     }
 
     fn new(rank: usize, layout: Layout, algorithm: Algorithm, rounds: usize) -> Self {
-        Self { algorithm, rank, size: layout.size, piece: layout.piece(), rounds }
+        let Layout { size, piece, .. } = layout;
+        Self { algorithm, rank, size, piece, rounds, may_lend: true, divisor: size as f64 }
+    }
+
+    /// This rank's number among those that the plan is for.
+    pub(crate) fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// What an average divides its sum by.
+    pub(crate) fn divisor(&self) -> f64 {
+        self.divisor
+    }
+
+    /// Whether something else moves the data, between the first round and the second.
+    pub(crate) fn is_escort(&self) -> bool {
+        matches!(self.algorithm, Algorithm::Escort)
     }
 
     /// At least 1. A peer's plan may have more or fewer, in which the two exchange nothing.
@@ -204,7 +241,7 @@ impl Plan {
     /// Whether all ranks hear from each other in `round`, even where there is no data.
     #[inline]
     pub(crate) fn is_roll_call(&self, round: usize) -> bool {
-        round == 0 || matches!(self.algorithm, Algorithm::Escort)
+        round == 0 || self.is_escort()
     }
 
     /// The later round, if any, in which what a peer makes of the pieces of `round` comes back.
@@ -222,7 +259,7 @@ impl Plan {
         match &self.algorithm {
             Algorithm::Move { from, .. } | Algorithm::Reduce { from, .. } => from.of(peer),
             Algorithm::AllReduce { src, .. } => *src,
-            Algorithm::Escort => Span::EMPTY,
+            Algorithm::Barrier | Algorithm::Escort => Span::EMPTY,
         }
     }
 
@@ -231,14 +268,14 @@ impl Plan {
         match &self.algorithm {
             Algorithm::Move { to, .. } => to.of(peer),
             Algorithm::Reduce { into: span, .. } | Algorithm::AllReduce { dst: span, .. } => *span,
-            Algorithm::Escort => Span::EMPTY,
+            Algorithm::Barrier | Algorithm::Escort => Span::EMPTY,
         }
     }
 
     /// False if this rank overwrites what it sends without hearing that the peer has taken it.
     #[inline]
     pub(crate) fn may_lend(&self) -> bool {
-        !matches!(self.algorithm, Algorithm::Reduce { from: Parts::Same(src), into } if src == into)
+        self.may_lend
     }
 
     /// What goes to `peer` in `round`. What a rank sends to itself is its own contribution.
@@ -254,7 +291,7 @@ impl Plan {
             (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
                 self.share(*dst, chunk, self.rank)
             }
-            (Algorithm::Escort, _) => Span::EMPTY,
+            (Algorithm::Barrier | Algorithm::Escort, _) => Span::EMPTY,
         }
     }
 
@@ -270,7 +307,7 @@ impl Plan {
             (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
                 self.share(*dst, chunk, peer)
             }
-            (Algorithm::Escort, _) => Span::EMPTY,
+            (Algorithm::Barrier | Algorithm::Escort, _) => Span::EMPTY,
         }
     }
 

@@ -1,122 +1,21 @@
-//! Runs plans in random orders, with room for one piece per link and loans read as late as
-//! possible. A cell of the simulated memory stands for [`GRAIN`] bytes.
+//! Plans among all ranks, in simulation.
 
-use std::ops::Range;
-
+use super::simulation::{self, Memory, Rank, fold, input, span};
 use super::*;
-
-type Memory = [Vec<u64>; 2];
-
-struct Rank {
-    plan: Plan,
-    memory: Memory,
-    sent: Vec<usize>,
-    taken: usize,
-}
-
-enum Piece {
-    Copied(Vec<u64>),
-    Lent(Span),
-}
-
-fn cells(span: Span) -> Range<usize> {
-    span.start / GRAIN..(span.start + span.len) / GRAIN
-}
-
-fn read(memory: &Memory, span: Span) -> Vec<u64> {
-    memory[span.buffer][cells(span)].to_vec()
-}
-
-fn span(buffer: usize, cells: usize) -> Span {
-    Span { buffer, start: 0, len: cells * GRAIN }
-}
-
-fn input(rank: usize, cell: usize) -> u64 {
-    (rank as u64 + 1) << 32 | cell as u64
-}
-
-/// Not commutative, so that it shows the order of a reduction.
-fn fold(values: impl Iterator<Item = u64>) -> u64 {
-    values.fold(0, |sum, value| sum.wrapping_mul(1_000_003).wrapping_add(value))
-}
 
 /// Returns every rank's memory at the end, and the most bytes that any rank sent.
 fn simulate(size: usize, len: usize, plan: impl Fn(usize) -> Plan) -> (Vec<Memory>, usize) {
-    let mut rng = fastrand::Rng::with_seed((size * len) as u64);
-    let mut ranks = Vec::from_iter((0..size).map(|rank| Rank {
-        plan: plan(rank),
-        memory: [(0..len).map(|cell| input(rank, cell)).collect(), vec![0; len]],
-        sent: vec![0; size],
-        taken: 0,
-    }));
-    let mut links = Vec::from_iter((0..size * size).map(|_| None::<Piece>));
-    let mut traffic = vec![0; size];
-    let mut moves = Vec::from_iter((0..size).flat_map(|me| (0..size).map(move |peer| (me, peer))));
-
-    while ranks.iter().any(|rank| rank.taken < rank.plan.rounds()) {
-        rng.shuffle(&mut moves);
-        let mut moved = false;
-        for &(me, peer) in &moves {
-            let Rank { plan, memory, sent, taken } = &mut ranks[me];
-            if peer != me {
-                let (round, link) = (sent[peer], &mut links[me * size + peer]);
-                let span = plan.sends(round, peer);
-                if round < plan.rounds()
-                    && plan.needs(round) <= *taken
-                    && (span.len == 0 || link.is_none())
-                {
-                    if span.len > 0 {
-                        let lend = plan.may_lend() && rng.bool();
-                        *link = Some(if lend {
-                            Piece::Lent(span)
-                        } else {
-                            Piece::Copied(read(memory, span))
-                        });
-                    }
-                    traffic[me] += span.len;
-                    sent[peer] += 1;
-                    moved = true;
-                }
-                continue;
-            }
-            let (plan, round) = (plan.clone(), *taken);
-            let arrived =
-                |from: usize| plan.takes(round, from).len == 0 || links[from * size + me].is_some();
-            if round == plan.rounds()
-                || !(0..size).all(|p| p == me || (sent[p] > round && arrived(p)))
-            {
-                continue;
-            }
-            let senders = (0..size).filter(|&from| plan.takes(round, from).len > 0);
-            let pieces = Vec::from_iter(senders.map(|from| match links[from * size + me].take() {
-                Some(Piece::Copied(data)) => (from, data),
-                Some(Piece::Lent(span)) => (from, read(&ranks[from].memory, span)),
-                None => (from, read(&ranks[me].memory, plan.sends(round, me))),
-            }));
-            for (from, data) in &pieces {
-                let span = plan.takes(round, *from);
-                let target = &mut ranks[me].memory[span.buffer][cells(span)];
-                target.copy_from_slice(data);
-                if plan.round(round) == Round::Reduce {
-                    for (cell, target) in target.iter_mut().enumerate() {
-                        *target = fold(pieces.iter().map(|(_, data)| data[cell]));
-                    }
-                    break;
-                }
-            }
-            ranks[me].taken += 1;
-            moved = true;
-        }
-        assert!(moved, "deadlock with {size} ranks and {len} cells");
-    }
-    assert!(links.iter().all(Option::is_none), "a piece was never taken");
-    (ranks.into_iter().map(|rank| rank.memory).collect(), traffic.into_iter().max().unwrap())
+    let memory = |rank| [(0..len).map(|cell| input(rank, cell)).collect(), vec![0; len]];
+    let mut ranks = Vec::from_iter((0..size).map(|rank| Rank::new(plan(rank), None, memory(rank))));
+    assert!(simulation::simulate(&mut ranks, None), "deadlock with {size} ranks and {len} cells");
+    let traffic = ranks.iter().map(|rank| rank.traffic).max().unwrap();
+    (ranks.into_iter().map(|rank| rank.memory).collect(), traffic)
 }
 
 fn layouts() -> impl Iterator<Item = Layout> {
     [1, 2, 3, 4, 5, 7, 8, 9, 33]
         .into_iter()
-        .flat_map(|size| [false, true].map(|networked| Layout { size, networked }))
+        .flat_map(|size| [false, true].map(|networked| Layout::new(size, size, networked)))
 }
 
 #[test]

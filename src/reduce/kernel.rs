@@ -59,10 +59,6 @@ pub(super) struct Job<'a> {
 }
 
 impl Job<'_> {
-    pub(super) fn source_count(&self) -> usize {
-        2 + self.rest.len()
-    }
-
     /// The body of every [`Isa::run`], with the same requirements.
     #[inline(always)]
     pub(super) unsafe fn run<I: Isa, F: Format, const BLOCK: usize>(&self, op: impl Op<F::Acc>) {

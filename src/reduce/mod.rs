@@ -47,26 +47,49 @@ pub(crate) unsafe fn reduce(
     dst: *mut u8,
     count: usize,
 ) {
-    #[cfg(target_arch = "x86_64")]
-    if avx2::is_available() {
-        // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
-        return unsafe { reduce_with::<avx2::Avx2>(element, op, sources, dst, count) };
-    }
     // SAFETY: the caller vouches for the memory.
-    unsafe { reduce_with::<Portable>(element, op, sources, dst, count) }
+    unsafe { Reduction { element, op, divisor: sources.len() as f64 }.run(sources, dst, count) }
+}
+
+/// The arithmetic of a reduction that may be one of several steps.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reduction {
+    pub(crate) element: ElementType,
+    pub(crate) op: ReduceOp,
+    /// What `Avg` divides the sum by.
+    pub(crate) divisor: f64,
+}
+
+impl Reduction {
+    /// # Safety
+    ///
+    /// As for [`reduce`].
+    pub(crate) unsafe fn run(self, sources: &[*const u8], dst: *mut u8, count: usize) {
+        #[cfg(target_arch = "x86_64")]
+        if avx2::is_available() {
+            // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
+            return unsafe { reduce_with::<avx2::Avx2>(self, sources, dst, count) };
+        }
+        // SAFETY: the caller vouches for the memory.
+        unsafe { reduce_with::<Portable>(self, sources, dst, count) }
+    }
 }
 
 /// [`reduce`] on a CPU that must support `I`.
 #[inline]
 unsafe fn reduce_with<I: Isa>(
-    element: ElementType,
-    op: ReduceOp,
+    Reduction { element, op, mut divisor }: Reduction,
     sources: &[*const u8],
     dst: *mut u8,
     count: usize,
 ) {
     let job = match *sources {
         [] => panic!("a reduction needs a source"),
+        // The loop takes at least two sources, and doubling is exact.
+        [only] if op == ReduceOp::Avg && divisor != 1.0 => {
+            divisor *= 2.0;
+            &Job { first: only, second: only, rest: &[], dst, count }
+        }
         [only] if only == dst => return,
         // SAFETY: both are valid for `count` elements, and they differ, so they do not overlap.
         [only] => return unsafe { ptr::copy_nonoverlapping(only, dst, count * element.size()) },
@@ -82,10 +105,10 @@ unsafe fn reduce_with<I: Isa>(
             ElementType::U32 => number::<I, Native<u32>, 32>(op, job),
             ElementType::I64 => number::<I, Native<i64>, 16>(op, job),
             ElementType::U64 => number::<I, Native<u64>, 16>(op, job),
-            ElementType::F16 => float::<I, I::F16, 32>(op, job),
-            ElementType::Bf16 => float::<I, Bf16, 32>(op, job),
-            ElementType::F32 => float::<I, Native<f32>, 32>(op, job),
-            ElementType::F64 => float::<I, Native<f64>, 16>(op, job),
+            ElementType::F16 => float::<I, I::F16, 32>(op, divisor, job),
+            ElementType::Bf16 => float::<I, Bf16, 32>(op, divisor, job),
+            ElementType::F32 => float::<I, Native<f32>, 32>(op, divisor, job),
+            ElementType::F64 => float::<I, Native<f64>, 16>(op, divisor, job),
         }
     }
 }
@@ -112,20 +135,20 @@ where
 
 /// Runs any operator on floating-point numbers. The requirements are those of [`Isa::run`].
 #[inline]
-unsafe fn float<I, F, const BLOCK: usize>(op: ReduceOp, job: &Job<'_>)
+unsafe fn float<I, F, const BLOCK: usize>(op: ReduceOp, divisor: f64, job: &Job<'_>)
 where
     I: Isa,
     F: Format<Stored: Ordered, Acc: Float>,
 {
-    let n = job.source_count();
+    let is_power_of_two = divisor.to_bits().trailing_zeros() >= f64::MANTISSA_DIGITS - 1;
     // SAFETY: the caller's guarantees.
     unsafe {
         match op {
             // Multiplying is faster, and gives the same bits where the reciprocal is exact.
-            ReduceOp::Avg if n.is_power_of_two() => {
-                I::run::<F, BLOCK>(SumTimes(F::Acc::from_count(n).recip()), job)
+            ReduceOp::Avg if is_power_of_two => {
+                I::run::<F, BLOCK>(SumTimes(F::Acc::nearest(divisor.recip())), job)
             }
-            ReduceOp::Avg => I::run::<F, BLOCK>(SumOver(F::Acc::from_count(n)), job),
+            ReduceOp::Avg => I::run::<F, BLOCK>(SumOver(F::Acc::nearest(divisor)), job),
             _ => number::<I, F, BLOCK>(op, job),
         }
     }

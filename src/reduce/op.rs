@@ -29,12 +29,7 @@ pub(super) trait Number: Copy {
 
 /// A [`Number`] that can be averaged.
 pub(super) trait Float: Number + Div<Output = Self> {
-    fn from_count(count: usize) -> Self;
-
-    #[inline(always)]
-    fn recip(self) -> Self {
-        Self::from_count(1) / self
-    }
+    fn nearest(value: f64) -> Self;
 }
 
 macro_rules! integers {
@@ -108,8 +103,8 @@ macro_rules! floats {
 
         impl Float for $type {
             #[inline(always)]
-            fn from_count(count: usize) -> Self {
-                count as Self
+            fn nearest(value: f64) -> Self {
+                value as Self
             }
         }
     )*};

@@ -6,13 +6,19 @@ use half::{bf16, f16};
 
 use super::format::{Bf16, F16, Format};
 use super::kernel::Portable;
-use super::{reduce, reduce_with};
+use super::{Reduction, reduce, reduce_with};
 use crate::element::{Element, ElementType, ReduceOp};
 
 type Path = unsafe fn(ElementType, ReduceOp, &[*const u8], *mut u8, usize);
 
 /// The path that this CPU chooses, and the one that others fall back on.
-const PATHS: [(&str, Path); 2] = [("chosen", reduce), ("portable", reduce_with::<Portable>)];
+const PATHS: [(&str, Path); 2] = [("chosen", reduce), ("portable", portable)];
+
+unsafe fn portable(element: ElementType, op: ReduceOp, all: &[*const u8], dst: *mut u8, n: usize) {
+    let reduction = Reduction { element, op, divisor: all.len() as f64 };
+    // SAFETY: the caller vouches for the memory.
+    unsafe { reduce_with::<Portable>(reduction, all, dst, n) }
+}
 
 trait Reference: Element + Pod {
     /// Reduces two or more values.

@@ -11,7 +11,8 @@ use super::address::Host;
 use super::tcp::Client;
 use super::time::{Backoff, Deadline};
 use crate::error::{Error, ErrorKind, Result};
-use crate::transport::relay::{Purpose, Relay, Token, as_refusal};
+use crate::transport::relay::Relay;
+use crate::transport::{Purpose, Token, as_refusal};
 
 /// How long one address has to answer before the next is tried.
 const ANSWER_TIME: Duration = Duration::from_secs(5);

@@ -9,7 +9,8 @@ use tokio::sync::oneshot;
 use tokio::time::sleep;
 
 use super::Line;
-use crate::transport::relay::{DESERTED, Plug};
+use crate::transport::Plug;
+use crate::transport::relay::DESERTED;
 
 /// How often an end that waits looks whether its peer is still there.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);

@@ -24,8 +24,7 @@ use self::board::Board;
 use crate::error::{Error, Result};
 use crate::rendezvous::{Desk, listen};
 use crate::runtime;
-use crate::transport::keep_in_touch;
-use crate::transport::relay::{Door, Purpose, Token, Verdict};
+use crate::transport::{Door, Host, Purpose, Token, Verdict, keep_in_touch};
 
 /// How long a caller has to prove the token.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
@@ -188,13 +187,13 @@ impl Shared {
     async fn admit(&self, mut stream: TcpStream) -> io::Result<(Line, Purpose)> {
         stream.set_nodelay(true)?;
         let mut door = Door::new(&mut stream, &self.token);
-        let purpose = door.challenge().await?;
+        let purpose = door.challenge(Host::Switch).await?;
         let Ok(_seat) = self.seats.clone().try_acquire_owned() else {
             door.verdict(Verdict::Full).await?;
             return Err(io::Error::other("there is no room for it"));
         };
         door.verdict(Verdict::Admitted).await?;
-        keep_in_touch(&SockRef::from(&stream));
+        keep_in_touch(&SockRef::from(&stream), Duration::MAX);
         Ok((Line { stream, _seat }, purpose))
     }
 
@@ -218,7 +217,7 @@ mod tests {
     use super::*;
     use crate::memory::Location;
     use crate::transport::relay::Relay;
-    use crate::transport::{Listener, Mesh, Transport};
+    use crate::transport::{Listener, Mesh, Porch, Transport};
 
     /// Rank 1 gives up first, which rank 0 must learn without waiting for its own deadline.
     #[test]
@@ -233,10 +232,18 @@ mod tests {
             let both = async move {
                 let cards = &[first.card().clone(), second.card().clone()];
                 let link = |rank: usize, listener| async move {
-                    let mesh =
-                        Mesh { version: 1, group: groups[rank], rank, cards, max_body: 1 << 16 };
+                    let mesh = Mesh {
+                        group: groups[rank],
+                        rank,
+                        cards: cards.clone().into(),
+                        max_body: 1 << 16,
+                        token: Token::default(),
+                        silence_limit: Duration::MAX,
+                    };
                     let deadline = Instant::now() + Duration::from_secs(patience[rank]);
-                    let link = mesh.connect(listener, deadline).await.unwrap().remove(1 - rank);
+                    let links =
+                        Porch::open(mesh, listener).unwrap().gather(&[1 - rank], deadline).await;
+                    let link = links.unwrap().remove(1 - rank).unwrap();
                     link.map(drop).map_err(|error| error.to_string())
                 };
                 Ok(tokio::join!(link(0, first), link(1, second)))

@@ -1,5 +1,6 @@
 //! How a rank can be reached, and what that means for a pair of ranks.
 
+use std::collections::HashMap;
 use std::io;
 use std::mem::discriminant;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -46,7 +47,7 @@ pub(crate) struct Card {
 }
 
 /// Equal for ranks that can reach each other's abstract sockets and may share memory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Machine {
     boot: u128,
     network: u64,
@@ -95,7 +96,7 @@ impl Card {
     }
 
     /// Whether the pair's link goes through the switch. Both come to the same answer.
-    pub(super) fn is_relayed_to(&self, other: &Self) -> bool {
+    pub(crate) fn is_relayed_to(&self, other: &Self) -> bool {
         (self.is_behind_switch || other.is_behind_switch) && !self.shares_cluster_with(other)
     }
 
@@ -104,6 +105,25 @@ impl Card {
         let near = self.shares_process_with(other)
             || (self.machine.is_some() && self.machine == other.machine);
         self.offers_shm && other.offers_shm && near && !self.is_relayed_to(other)
+    }
+
+    pub(crate) fn is_behind_switch(&self) -> bool {
+        self.is_behind_switch
+    }
+
+    /// The ranks of each host, in order. Containers that cannot share memory count as hosts,
+    /// whatever their names.
+    pub(crate) fn hosts(cards: &[Self]) -> Vec<Vec<usize>> {
+        let (mut hosts, mut known) = (Vec::<Vec<usize>>::new(), HashMap::new());
+        for (rank, card) in cards.iter().enumerate() {
+            let host =
+                *known.entry(card.machine.as_ref().ok_or(card.tcp.ip())).or_insert_with(|| {
+                    hosts.push(Vec::new());
+                    hosts.len() - 1
+                });
+            hosts[host].push(rank);
+        }
+        hosts
     }
 
     /// Checks that every rank can have the transport that it asked for.

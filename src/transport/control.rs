@@ -15,9 +15,9 @@ use super::relay::Runs;
 use super::socket::{read_some, silence, write_some};
 
 const MAX_MESSAGE: usize = 1 << 20;
-/// How often the kernel probes an idle TCP connection.
-const PROBE_INTERVAL: Duration = Duration::from_secs(10);
-/// It gives up after 15 minutes, as it does on data that are not acknowledged.
+/// How often the kernel probes an idle TCP connection, at the most and at the least.
+const PROBE_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(10)];
+/// It gives up after that many intervals: 15 minutes, as on data that are not acknowledged.
 const PROBES: u32 = 90;
 /// A peer's kernel that is silent for this long may have given up on a process that still runs.
 const MAX_SILENCE: Duration = Duration::from_secs(30);
@@ -28,6 +28,8 @@ pub(crate) struct Control {
     pub(super) socket: Option<Arc<Socket>>,
     inbox: Vec<u8>,
     pub(super) outbox: Vec<u8>,
+    /// Whether a socket is to come. Messages wait for it.
+    pub(super) is_awaited: bool,
     /// Set by fault injection: messages stay in the outbox.
     pub(crate) is_muted: bool,
     /// Why writing failed. The kernel reports an error only once, so a read may then see none.
@@ -51,9 +53,14 @@ impl Control {
     }
 
     /// Like [`new`](Self::new), and has the kernel keep in touch with the peer's.
-    pub(super) fn over_tcp(socket: Socket) -> Self {
-        keep_in_touch(&socket);
+    pub(super) fn over_tcp(socket: Socket, silence_limit: Duration) -> Self {
+        keep_in_touch(&socket, silence_limit);
         Self::new(socket)
+    }
+
+    /// How long ago the peer's kernel was last heard from, if this is TCP and the system tells.
+    pub(crate) fn silence(&self) -> Option<Duration> {
+        silence(self.socket.as_ref()?)
     }
 
     pub(crate) fn send(&mut self, message: &impl Serialize) {
@@ -66,7 +73,7 @@ impl Control {
     }
 
     fn post(&mut self, bytes: &[u8]) {
-        if self.socket.is_some() {
+        if self.socket.is_some() || self.is_awaited {
             self.outbox.extend((bytes.len() as u32).to_le_bytes());
             self.outbox.extend(bytes);
             self.flush();
@@ -123,9 +130,10 @@ impl Control {
     }
 }
 
-/// Has the kernel keep in touch with the peer's, over TCP.
-pub(crate) fn keep_in_touch(socket: &Socket) {
-    let probes = TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL);
+/// Has the kernel keep in touch with the peer's, over TCP, several times within `silence_limit`.
+pub(crate) fn keep_in_touch(socket: &Socket, silence_limit: Duration) {
+    let interval = (silence_limit / 3).clamp(PROBE_INTERVALS[0], PROBE_INTERVALS[1]);
+    let probes = TcpKeepalive::new().with_time(interval).with_interval(interval);
     // Without probes, a reset is less often taken for an exit, which is the safe side.
     let _ = socket.set_tcp_keepalive(&probes.with_retries(PROBES));
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::time::Duration;
 
 use memmap2::{MmapMut, MmapRaw};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -43,6 +44,21 @@ impl Link {
         }
     }
 
+    /// Stands in for a link that is being made, and keeps the control messages for it.
+    pub(crate) fn awaited() -> Self {
+        let mut link = Self::closed();
+        link.control.is_awaited = true;
+        link
+    }
+
+    /// Replaces an [`awaited`](Self::awaited) link.
+    pub(crate) fn complete(&mut self, mut link: Self, is_muted: bool) {
+        link.control.outbox = std::mem::take(&mut self.control.outbox);
+        link.control.is_muted = is_muted;
+        link.control.flush();
+        *self = link;
+    }
+
     /// A rank's link to itself.
     pub(crate) fn to_self(max_body: usize) -> io::Result<Self> {
         let map = MmapMut::map_anon(Segment::size(max_body))?.into();
@@ -72,15 +88,24 @@ impl Link {
         Self { collectives, messages, control, segment: Some(segment), in_process, pulse }
     }
 
-    pub(super) fn tcp([control, collectives, messages]: [Socket; 3], max_body: usize) -> Self {
+    pub(super) fn tcp(
+        [control, collectives, messages]: [Socket; 3],
+        max_body: usize,
+        silence_limit: Duration,
+    ) -> Self {
         let [collectives, messages] =
             [collectives, messages].map(|socket| Lane::Tcp(Wire::new(socket, max_body)));
-        Self { collectives, messages, control: Control::over_tcp(control), ..Self::closed() }
+        Self {
+            collectives,
+            messages,
+            control: Control::over_tcp(control, silence_limit),
+            ..Self::closed()
+        }
     }
 
     /// Like [`tcp`](Self::tcp), for sockets that lead to a switch.
-    pub(super) fn relayed(sockets: [Socket; 3], max_body: usize) -> Self {
-        let mut link = Self::tcp(sockets, max_body);
+    pub(super) fn relayed(sockets: [Socket; 3], max_body: usize, silence_limit: Duration) -> Self {
+        let mut link = Self::tcp(sockets, max_body, silence_limit);
         link.control.runs = Some(Runs::default());
         link
     }

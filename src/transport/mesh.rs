@@ -1,159 +1,128 @@
-//! Makes a link to every other rank. The higher rank of each pair dials, or both dial the switch.
+//! Makes the link between two ranks. The higher one dials, or both dial the switch.
 
 use std::cmp::Ordering;
-use std::convert::Infallible;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::channel::mpsc;
-use futures::future::{OptionFuture, join_all, try_join3};
-use futures::stream::FuturesUnordered;
+use futures::future::try_join3;
 use socket2::Socket;
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::{sleep, timeout};
 
-use super::handshake::{Hello, check_user, receive_files, send_files};
-use super::relay::{CONTROL, Plug, Relay};
+use super::door::until_heard;
+use super::handover::{check_user, receive_files, send_files};
+use super::relay::{CONTROL, Relay};
 use super::ring::Segment;
-use super::{Card, Link, Listener};
+use super::{Card, Door, Host, Link, Plug, Purpose, Token, Verdict, as_refusal};
+use crate::error::Error;
 use crate::memory::{Arena, PeerArena, SharedFile};
 
-/// How often a rank that is expected to dial is checked for signs of life.
-const PROBE_INTERVAL: Duration = Duration::from_millis(100);
+/// How soon a rank that is expected to dial is checked for signs of life, and how seldom later.
+const PROBE_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+/// Stands for a socket's number in a call that only asks the higher rank to dial.
+pub(super) const SUMMONS: u8 = u8::MAX;
 
-/// A group that is about to be connected, as one rank sees it.
-pub(crate) struct Mesh<'a> {
-    pub(crate) version: u16,
+/// A group, as one rank sees it when it makes links.
+pub(crate) struct Mesh {
     pub(crate) group: u128,
     pub(crate) rank: usize,
-    pub(crate) cards: &'a [Card],
+    pub(crate) cards: Arc<[Card]>,
     /// The longest body of a frame.
     pub(crate) max_body: usize,
+    pub(crate) token: Token,
+    pub(crate) silence_limit: Duration,
 }
 
-/// A connection whose hello has been read but not answered.
-enum Caller {
-    Tcp(TcpStream, u8),
-    Unix(UnixStream),
+/// A connection whose caller has proved itself, and waits for the verdict.
+pub(super) enum Caller {
+    Tcp(Door<TcpStream>, u8),
+    Unix(Door<UnixStream>),
 }
 
-impl Mesh<'_> {
-    /// Returns a link, or why there is none, for every rank. The outer error is this rank's own.
-    pub(crate) async fn connect(
+impl Mesh {
+    /// Makes the link to `peer`, whose calls come through `callers`. A higher rank that may not know
+    /// that it is wanted gets a `summons`.
+    pub(super) async fn link(
         &self,
-        mut listener: Listener,
-        deadline: Instant,
-    ) -> io::Result<Vec<io::Result<Link>>> {
-        let (relay, _presence) = listener.relay.take().unzip();
-        let relay = relay.as_deref();
-        let (lobbies, callers): (Vec<_>, Vec<_>) =
-            self.cards.iter().map(|_| mpsc::unbounded()).unzip();
-        let links = callers.into_iter().enumerate().map(|(peer, callers)| async move {
-            let link = async {
-                match peer.cmp(&self.rank) {
-                    _ if self.cards[self.rank].is_relayed_to(&self.cards[peer]) => {
-                        self.meet_at(relay.ok_or(io::ErrorKind::NetworkUnreachable)?, peer).await
-                    }
-                    Ordering::Less => self.dial(peer).await,
-                    Ordering::Equal => Link::to_self(self.max_body),
-                    Ordering::Greater => tokio::select! {
-                        biased;
-                        link = self.answer(peer, callers) => link,
-                        gone = self.outlive(peer) => Err(gone),
-                    },
-                }
-            };
-            timeout_at(deadline, link).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-        });
-        tokio::select! {
-            links = join_all(links) => Ok(links),
-            Err(error) = self.accept(listener, &lobbies) => Err(error),
+        peer: usize,
+        callers: mpsc::UnboundedReceiver<Caller>,
+        relay: Option<&Relay>,
+        summons: bool,
+    ) -> io::Result<Link> {
+        let gone = async {
+            if summons && let Err(cause) = self.summon(peer).await {
+                return cause;
+            }
+            self.outlive(peer).await
+        };
+        match peer.cmp(&self.rank) {
+            _ if self.cards[self.rank].is_relayed_to(&self.cards[peer]) => {
+                self.meet_at(relay.ok_or(io::ErrorKind::NetworkUnreachable)?, peer).await
+            }
+            Ordering::Less => self.dial(peer).await.map_err(|cause| self.explain(peer, cause)),
+            Ordering::Equal => Link::to_self(self.max_body),
+            Ordering::Greater => tokio::select! {
+                biased;
+                link = self.answer(peer, callers) => link,
+                gone = gone => Err(gone),
+            },
         }
     }
 
-    fn shares_memory_with(&self, peer: usize) -> bool {
+    /// Says whose refusal `cause` is, if it is one.
+    fn explain(&self, peer: usize, cause: io::Error) -> io::Error {
+        let Some(refusal) = as_refusal(&cause) else { return cause };
+        let message = format!("cannot connect to {}: {refusal}", self.cards[peer].describe(peer));
+        io::Error::other(Error::blaming(refusal.kind(), [peer], message))
+    }
+
+    pub(super) fn shares_memory_with(&self, peer: usize) -> bool {
         self.cards[self.rank].shares_memory_with(&self.cards[peer])
     }
 
-    fn hello(&self, rank: usize, socket: u8) -> Hello {
-        Hello { version: self.version, group: self.group, rank: rank as u32, socket }
+    fn plug(&self, peer: usize, socket: u8) -> Plug {
+        let (from, to) = (self.cards[self.rank].nonce, self.cards[peer].nonce);
+        Plug { group: self.group, from, to, socket }
     }
 
-    /// Sends each caller to its rank's lobby. Strangers are dropped, and delay nobody.
-    async fn accept(
-        &self,
-        listener: Listener,
-        lobbies: &[mpsc::UnboundedSender<Caller>],
-    ) -> io::Result<Infallible> {
-        let tcp = listener.tcp.map(|tcp| TcpListener::from_std(tcp.into())).transpose()?;
-        let unix = listener
-            .unix
-            .map(|unix| UnixListener::from_std(OwnedFd::from(unix).into()))
-            .transpose()?;
-        let mut greeting = FuturesUnordered::new();
-        loop {
-            let caller = tokio::select! {
-                            Some(accepted) = OptionFuture::from(tcp.as_ref().map(TcpListener::accept)) => {
-             accepted.map(|(stream, _)| Caller::Tcp(stream, 0))
-            }
-                            Some(accepted) = OptionFuture::from(unix.as_ref().map(UnixListener::accept)) => {
-                                accepted.map(|(stream, _)| Caller::Unix(stream))
-                            }
-                            Some(identified) = greeting.next() => {
-                                if let Some((lobby, caller)) = identified {
-                                    // A closed lobby has all it needs.
-                                    let _ = mpsc::UnboundedSender::unbounded_send(lobby, caller);
-                                }
-                                continue;
-                            }
-                            else => std::future::pending().await,
-                        };
-            match caller {
-                Ok(caller) => greeting.push(async {
-                    self.identify(caller).await.map(|(rank, caller)| (&lobbies[rank], caller))
-                }),
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => return Err(error),
-            }
-        }
-    }
-
-    async fn identify(&self, mut caller: Caller) -> Option<(usize, Caller)> {
-        let hello = match &mut caller {
-            Caller::Tcp(stream, socket) => {
-                Hello::read(stream).await.inspect(|hello| *socket = hello.socket).ok()?
-            }
-            Caller::Unix(stream) => {
-                check_user(stream).ok()?;
-                Hello::read(stream).await.ok()?
-            }
+    async fn call_by_tcp(&self, peer: usize, socket: u8) -> io::Result<Socket> {
+        let knock = || async {
+            let stream = TcpStream::connect(self.cards[peer].tcp).await?;
+            stream.set_nodelay(true)?;
+            let purpose = Purpose::Link(self.plug(peer, socket));
+            Door::new(stream, &self.token).knock(Host::Rank, purpose).await
         };
-        let rank = hello.rank as usize;
-        let expected = (self.rank + 1..self.cards.len()).contains(&rank)
-            && hello == self.hello(rank, hello.socket)
-            && self.shares_memory_with(rank) == matches!(caller, Caller::Unix(_));
-        expected.then_some((rank, caller))
+        tcp_socket(until_heard(knock).await?)
+    }
+
+    async fn call_on_this_host(&self, peer: usize, socket: u8) -> io::Result<UnixStream> {
+        let knock = || async {
+            let stream = UnixStream::connect(self.cards[peer].unix()).await?;
+            check_user(&stream)?;
+            let purpose = Purpose::Link(self.plug(peer, socket));
+            Door::new(stream, &self.token).knock(Host::Rank, purpose).await
+        };
+        until_heard(knock).await
+    }
+
+    async fn summon(&self, peer: usize) -> io::Result<()> {
+        match self.shares_memory_with(peer) {
+            true => self.call_on_this_host(peer, SUMMONS).await.map(drop),
+            false => self.call_by_tcp(peer, SUMMONS).await.map(drop),
+        }
     }
 
     async fn dial(&self, peer: usize) -> io::Result<Link> {
-        let card = &self.cards[peer];
         if !self.shares_memory_with(peer) {
-            let open = |socket| async move {
-                let mut stream = TcpStream::connect(card.tcp).await?;
-                self.introduce(&mut stream, peer, socket).await?;
-                tcp_socket(stream)
-            };
-            return Ok(Link::tcp(
-                try_join3(open(0), open(1), open(2)).await?.into(),
-                self.max_body,
-            ));
+            let open = |socket| self.call_by_tcp(peer, socket);
+            let sockets = try_join3(open(CONTROL), open(1), open(2)).await?;
+            return Ok(Link::tcp(sockets.into(), self.max_body, self.silence_limit));
         }
-        let mut stream = UnixStream::connect(card.unix()).await?;
-        check_user(&stream)?;
-        self.introduce(&mut stream, peer, 0).await?;
+        let stream = self.call_on_this_host(peer, CONTROL).await?;
         let rings = SharedFile::create("async-ccl-link", Segment::size(self.max_body) as u64)?;
         send_files(&stream, &[rings.as_fd(), own_arena()?.as_fd()]).await?;
         let [arena] = receive_files(&stream).await?;
@@ -161,24 +130,10 @@ impl Mesh<'_> {
     }
 
     async fn meet_at(&self, relay: &Relay, peer: usize) -> io::Result<Link> {
-        let (from, to) = (self.cards[self.rank].nonce, self.cards[peer].nonce);
-        let open = |socket| async move {
-            tcp_socket(relay.plug_in(Plug { group: self.group, from, to, socket }).await?)
-        };
-        Ok(Link::relayed(try_join3(open(CONTROL), open(1), open(2)).await?.into(), self.max_body))
-    }
-
-    async fn introduce(
-        &self,
-        stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-        peer: usize,
-        socket: u8,
-    ) -> io::Result<()> {
-        self.hello(self.rank, socket).write(stream).await?;
-        match Hello::read(stream).await? == self.hello(peer, socket) {
-            true => Ok(()),
-            false => Err(io::Error::other("another program answered at its address")),
-        }
+        let open =
+            |socket| async move { tcp_socket(relay.plug_in(self.plug(peer, socket)).await?) };
+        let sockets = try_join3(open(CONTROL), open(1), open(2)).await?;
+        Ok(Link::relayed(sockets.into(), self.max_body, self.silence_limit))
     }
 
     async fn answer(
@@ -189,21 +144,21 @@ impl Mesh<'_> {
         let mut sockets = [None, None, None];
         while let Some(caller) = callers.next().await {
             match caller {
-                Caller::Unix(mut stream) => {
-                    self.hello(self.rank, 0).write(&mut stream).await?;
+                Caller::Unix(door) => {
+                    let stream = door.verdict(Verdict::Admitted).await?;
                     let [rings, arena] = receive_files(&stream).await?;
                     send_files(&stream, &[own_arena()?.as_fd()]).await?;
                     return self.shared_link(peer, stream, &SharedFile::from_peer(rings)?, arena);
                 }
-                Caller::Tcp(mut stream, socket) => {
+                Caller::Tcp(door, socket) => {
                     if let Some(slot @ None) = sockets.get_mut(usize::from(socket)) {
-                        self.hello(self.rank, socket).write(&mut stream).await?;
-                        *slot = Some(tcp_socket(stream)?);
+                        *slot = Some(tcp_socket(door.verdict(Verdict::Admitted).await?)?);
                     }
                 }
             }
             if let [Some(control), Some(collectives), Some(messages)] = sockets {
-                return Ok(Link::tcp([control, collectives, messages], self.max_body));
+                let sockets = [control, collectives, messages];
+                return Ok(Link::tcp(sockets, self.max_body, self.silence_limit));
             }
         }
         Err(io::ErrorKind::NotConnected.into())
@@ -212,16 +167,17 @@ impl Mesh<'_> {
     /// Returns when `peer` has stopped listening. It listens until its last call is answered, so
     /// before that, it has died or given up.
     async fn outlive(&self, peer: usize) -> io::Error {
-        let card = &self.cards[peer];
+        let (card, [mut interval, longest]) = (&self.cards[peer], PROBE_INTERVALS);
         loop {
-            sleep(PROBE_INTERVAL).await;
+            sleep(interval).await;
+            interval = (interval + interval / 4).min(longest);
             let probe = async {
                 match self.shares_memory_with(peer) {
                     true => UnixStream::connect(card.unix()).await.map(drop),
                     false => TcpStream::connect(card.tcp).await.map(drop),
                 }
             };
-            if let Ok(Err(error)) = timeout(10 * PROBE_INTERVAL, probe).await
+            if let Ok(Err(error)) = timeout(longest, probe).await
                 && error.kind() == io::ErrorKind::ConnectionRefused
             {
                 return error;

@@ -13,10 +13,12 @@
 
 mod card;
 mod control;
-mod handshake;
+mod door;
+mod handover;
 mod lane;
 mod link;
 mod mesh;
+mod porch;
 pub(crate) mod relay;
 mod remains;
 mod ring;
@@ -32,9 +34,11 @@ use std::sync::atomic;
 
 pub(crate) use self::card::{Card, Listener};
 pub(crate) use self::control::{Control, Hangup, is_close, keep_in_touch};
+pub(crate) use self::door::{Door, Host, Plug, Purpose, Token, Verdict, as_refusal};
 pub(crate) use self::lane::{Frame, Head, Lane, Opened, Taken};
 pub(crate) use self::link::{Interest, Link, Writer};
 pub(crate) use self::mesh::Mesh;
+pub(crate) use self::porch::{Arrival, Porch};
 pub(crate) use self::remains::Remains;
 pub(crate) use self::ring::MIN_LOAN;
 use crate::error::{Error, Result};

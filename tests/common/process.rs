@@ -4,6 +4,7 @@
 //! runs the child's part and exits. Parent and child order their steps by exchanging lines of text.
 
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::path::PathBuf;
 use std::process::{self, Child, Command, ExitStatus, Stdio};
 use std::str::FromStr;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -13,6 +14,7 @@ use std::{env, fmt, thread};
 use futures::executor::block_on;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
+use super::hosts::Hosts;
 use super::{PATIENCE, test_name};
 
 /// Set in a child, to the id of its parent.
@@ -31,6 +33,8 @@ pub const JOIN_VARIABLES: [&str; 4] = ["RANK", "WORLD_SIZE", "MASTER_ADDR", "MAS
 pub struct Program {
     test: String,
     variables: Vec<(String, String)>,
+    /// A command that runs the rest of its line.
+    prefix: Vec<String>,
 }
 
 impl Program {
@@ -44,7 +48,7 @@ impl Program {
             Parent(()).say(FINISHED);
             process::exit(0);
         }
-        Self { test: test_name(), variables: Vec::new() }
+        Self { test: test_name(), variables: Vec::new(), prefix: Vec::new() }
     }
 
     /// This program with one more environment variable.
@@ -59,10 +63,17 @@ impl Program {
         self.env(CASE, case)
     }
 
+    /// This program on one of `hosts`.
+    pub fn on(&self, hosts: &Hosts, host: usize) -> Self {
+        Self { prefix: hosts.prefix(host), ..self.clone() }
+    }
+
     /// Starts a child. It is killed when its handle is dropped or the calling thread ends.
     pub fn spawn(&self, name: impl ToString) -> Process {
         let (output, writer) = io::pipe().unwrap();
-        let mut command = Command::new(env::current_exe().unwrap());
+        let mut line = self.prefix.iter().map(PathBuf::from).chain(env::current_exe());
+        let mut command = Command::new(line.next().unwrap());
+        command.args(line);
         command.args([&self.test, "--exact", "--include-ignored", "--nocapture"]);
         for name in JOIN_VARIABLES.into_iter().chain(["ASYNC_CCL_TRANSPORT"]) {
             command.env_remove(name);

@@ -1,5 +1,6 @@
 //! Forms groups, and runs a body on every rank: on one thread, on many, or in real processes.
 
+use std::fmt::Debug;
 use std::ops::{Index, IndexMut};
 use std::sync::{Arc, Once};
 
@@ -8,6 +9,7 @@ use futures::executor::block_on;
 use futures::future::{LocalBoxFuture, join_all, try_join_all};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::hosts::Hosts;
 use super::process::{Parent, Process, Program, variable};
 use super::{PATIENCE, in_parallel, watch_blocking};
 
@@ -161,12 +163,21 @@ pub struct Job {
 impl Program {
     /// Starts `size` children, which find each other with [`Parent::join`].
     pub fn start(&self, size: usize, wire: Wire) -> Job {
+        Self::start_each(size, |rank| self.env("TEST_WIRE", wire.transport(rank)), wire)
+    }
+
+    /// Like [`start`](Self::start), with each rank on the host that `placement` gives it.
+    pub fn start_on(&self, hosts: &Hosts, placement: &[usize]) -> Job {
+        let program = self.env("TEST_WIRE", Transport::Auto);
+        Self::start_each(placement.len(), |rank| program.on(hosts, placement[rank]), placement)
+    }
+
+    fn start_each(size: usize, program: impl Fn(usize) -> Self, how: impl Debug) -> Job {
         raise_descriptor_limit();
         let id = UniqueId::new().unwrap();
-        let program = self.env("TEST_ID", &id).env("TEST_SIZE", size);
         let ranks = (0..size).map(|rank| {
-            let program = program.env("TEST_RANK", rank).env("TEST_WIRE", wire.transport(rank));
-            program.spawn(format_args!("rank {rank} of {size} ({wire:?})"))
+            let program = program(rank).env("TEST_ID", &id).env("TEST_SIZE", size);
+            program.env("TEST_RANK", rank).spawn(format_args!("rank {rank} of {size} ({how:?})"))
         });
         Job { ranks: ranks.collect(), _id: id }
     }

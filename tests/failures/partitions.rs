@@ -1,36 +1,13 @@
 //! Real partitions: all packets are dropped, in a network namespace of the test's own.
 
-use std::process::Command;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
-use async_ccl::{Device, ErrorKind, Group, Transport};
+use async_ccl::{Device, ErrorKind, Group, GroupBuilder, Transport};
 
 use super::rig::*;
 use crate::common::fails_with;
-
-const INSIDE: &str = "TEST_IN_NAMESPACE";
-
-/// Runs `line`, and returns what it prints.
-fn shell(line: &str) -> Vec<u8> {
-    let output = Command::new("sh").args(["-c", line]).output().unwrap();
-    assert!(output.status.success() && output.stderr.is_empty(), "{line}: {output:?}");
-    output.stdout
-}
-
-/// Runs this test again in a new namespace, where it runs `body`.
-fn in_namespace(body: fn()) {
-    if env::var_os(INSIDE).is_some() {
-        shell("ip link set lo up");
-        return crate::common::watch_blocking(body);
-    }
-    let mut command = Command::new("unshare");
-    command.args(["--map-root-user", "--net"]).arg(env::current_exe().unwrap()).env(INSIDE, "");
-    command.args([thread::current().name().unwrap(), "--exact", "--ignored"]);
-    let output = command.output().expect("cannot run unshare");
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
-}
+use crate::common::hosts::{Hosts, in_namespace, shell};
 
 /// Rank 0 recovers alone during a partition of this length. Returns both ranks once it is over.
 fn outlast_partition(length: Duration) -> (Group, Group) {
@@ -67,4 +44,56 @@ fn a_connection_that_one_kernel_gave_up_on_is_not_taken_for_an_exit() {
         // Its first message is answered with a reset.
         blames(ErrorKind::Unavailable, &[0], upper.blocking_recover());
     });
+}
+
+/// Cuts `island` off from a job of four hosts with two ranks each, of which `winners` carry on.
+fn split_the_hosts(island: &'static [usize], winners: &'static [usize]) {
+    let settings = |builder: GroupBuilder| builder.silence_limit(SOON).recovery_wait(SOON);
+    let program = ranks_with(settings, |parent, mut world| {
+        let own = world.rank();
+        count_heads(&mut world, &Vec::from_iter(0..8)).unwrap();
+        hold(parent, "ready");
+        let error = fails_with(ErrorKind::PeerLost, world.barrier().synchronize());
+        let is_across = |&rank: &usize| island.contains(&(rank / 2)) != island.contains(&(own / 2));
+        assert!(!error.ranks().is_empty() && error.ranks().iter().all(is_across), "{error}");
+        hold(parent, "failed");
+        if winners.contains(&own) {
+            recover_to(&mut world, winners);
+        } else {
+            fails_with(ErrorKind::Unavailable, world.blocking_recover());
+        }
+        hold(parent, "decided");
+        if winners.contains(&own) {
+            count_heads(&mut world, winners).unwrap();
+        } else {
+            fails_with(ErrorKind::Unavailable, world.blocking_recover());
+        }
+        hold(parent, "done");
+    });
+    in_namespace(move || {
+        let (hosts, all) = (Hosts::new(4), Vec::from_iter(0..8));
+        let mut job = program.start_on(&hosts, &[0, 0, 1, 1, 2, 2, 3, 3]);
+        job.pass(&all, "joined");
+        job.reach(&all, "ready");
+        hosts.cut_off(island);
+        job.release(&all);
+        job.pass(&all, "failed");
+        job.reach(&all, "decided");
+        hosts.heal();
+        job.release(&all);
+        job.pass(&all, "done");
+        job.complete(&all);
+    });
+}
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn a_silent_host_is_named_and_only_the_others_recover() {
+    split_the_hosts(&[0], &[2, 3, 4, 5, 6, 7]);
+}
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn only_one_of_two_equal_halves_recovers() {
+    split_the_hosts(&[1, 2], &[0, 1, 6, 7]);
 }

@@ -15,9 +15,10 @@ use std::{env, thread};
 
 use self::rank::Outcome;
 use self::schedule::{Blow, Kind, PER_JOB, Schedule};
-use super::rig::{ranks, start};
+use super::rig::{Script, ranks, start};
+use crate::common::hosts::{Hosts, in_namespace};
 use crate::common::process::Program;
-use crate::common::ranks::Wire;
+use crate::common::ranks::{Job, Wire};
 
 fn setting(name: &str, default: usize) -> usize {
     env::var(name).map_or(default, |text| text.trim().replace([',', '_'], "").parse().expect(name))
@@ -28,7 +29,28 @@ type Tally = BTreeMap<&'static str, usize>;
 
 #[test]
 fn no_schedule_hangs_or_gives_wrong_data() {
-    let program = ranks(|parent, mut world| {
+    let program = program();
+    run_jobs(&|number, size| start(&program.case(number), size, Wire::ALL[number % 3]));
+}
+
+/// Three or more ranks then work in teams, and some pairs have no link at first.
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn no_schedule_hangs_or_gives_wrong_data_across_hosts() {
+    let program = program();
+    in_namespace(move || {
+        let hosts = Hosts::new(3);
+        run_jobs(&|number, size| {
+            let placement = [[0, 0, 1, 1, 2], [0, 1, 0, 2, 0], [0, 1, 1, 1, 0]][number % 3];
+            let job = program.case(number).start_on(&hosts, &placement[..size]);
+            job.pass(&Vec::from_iter(0..size), "joined");
+            job
+        });
+    });
+}
+
+fn program() -> Program {
+    ranks(|parent, mut world| {
         for schedule in Schedule::of_job(parent.case()) {
             let group = world.blocking_duplicate().unwrap();
             world.barrier().synchronize().unwrap();
@@ -36,15 +58,18 @@ fn no_schedule_hangs_or_gives_wrong_data() {
             let outcomes = rank::run(&schedule, group);
             parent.say(String::from_iter(outcomes.iter().map(|outcome| outcome.encode())));
         }
-    });
+    })
+}
 
+/// `start` is given a job's number and size.
+fn run_jobs(start: &(dyn Fn(usize, usize) -> Job + Sync)) {
     let first = setting("ASYNC_CCL_STRESS_SEED", 0) / PER_JOB;
     let jobs = setting("ASYNC_CCL_STRESS", 600).div_ceil(PER_JOB);
     let (pending, tally) = (Mutex::new(first..first + jobs), Mutex::new(Tally::new()));
     let next = || pending.lock().unwrap().next();
     thread::scope(|scope| {
         for _ in 0..2 {
-            scope.spawn(|| std::iter::from_fn(next).for_each(|job| run(&program, job, &tally)));
+            scope.spawn(|| std::iter::from_fn(next).for_each(|job| run(start, job, &tally)));
         }
     });
 
@@ -55,9 +80,9 @@ fn no_schedule_hangs_or_gives_wrong_data() {
     }
 }
 
-fn run(program: &Program, number: usize, tally: &Mutex<Tally>) {
+fn run(start: &dyn Fn(usize, usize) -> Job, number: usize, tally: &Mutex<Tally>) {
     let schedules = Vec::from_iter(Schedule::of_job(number));
-    let mut job = start(&program.case(number), schedules[0].size, Wire::ALL[number % 3]);
+    let mut job = start(number, schedules[0].size);
     let mut dead = None;
     for schedule in &schedules {
         dead = (schedule.blow == Blow::Signal).then_some(schedule.victim);

@@ -65,7 +65,8 @@ impl Target {
     /// Runs the case called `name`.
     pub fn run_case(&self, name: &str) {
         let &(_, layouts, case) = CASES.iter().find(|case| case.0 == name).expect(name);
-        self.run(layouts(self), async move |world, memory| case(world, memory).await);
+        let layouts = if layouts == "all_layouts" { &self.all_layouts } else { &self.few_layouts };
+        self.run(layouts, async move |world, memory| case(world, memory).await);
     }
 
     /// Runs all cases in turn, on one group for each of `layouts`.
@@ -81,8 +82,14 @@ pub async fn every_case(world: &mut Group, memory: &Memory) {
     }
 }
 
+/// Runs the cases that suit groups of any size in turn on one rank.
+pub async fn cases_for_all_layouts(world: &mut Group, memory: &Memory) {
+    for (_, _, case) in CASES.iter().filter(|(_, layouts, _)| *layouts == "all_layouts") {
+        case(world, memory).await;
+    }
+}
+
 type Case = for<'a> fn(&'a mut Group, &'a Memory) -> LocalBoxFuture<'a, ()>;
-type Layouts = fn(&Target) -> &[Layout];
 
 /// Defines a `#[test]` for each case on a [`Target`].
 #[macro_export]
@@ -137,7 +144,7 @@ macro_rules! cases {
     (table; $($layouts:ident: $module:ident::$case:ident,)*) => {
         [$((
             stringify!($case),
-            |target| &target.$layouts,
+            stringify!($layouts),
             |world, memory| Box::pin($module::$case(world, memory)),
         )),*]
     };
@@ -149,7 +156,8 @@ macro_rules! cases {
     )*};
 }
 
-static CASES: &[(&str, Layouts, Case)] = &cases!(@table);
+/// Each case's name, and that of the layouts that it runs in.
+static CASES: &[(&str, &str, Case)] = &cases!(@table);
 
 /// Evaluates `$body` once for each element type, with `$T` naming the type.
 #[macro_export]

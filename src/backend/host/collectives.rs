@@ -6,12 +6,14 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::context::{Absence, Context, Outcome, Ticket};
-use super::exchange::{Entered, Exchange, Step};
+use super::context::{Context, Outcome, Ticket};
+use super::exchange::Step;
 use super::express::Express;
+use super::peer::Absence;
+use super::tour::Tour;
 use super::wire::Message;
 use crate::error::{Error, ErrorKind, RankList, Result};
-use crate::plan::{Layout, Plan};
+use crate::plan::{Layout, Plan, Seat};
 
 /// How long a cancellation waits for the ranks that have not entered to answer.
 const ANSWER_TIME: Duration = Duration::from_secs(2);
@@ -21,7 +23,7 @@ const WITNESS_TIME: Duration = Duration::from_secs(1);
 pub(super) struct Collectives {
     /// Consecutive calls. Only the first can have entered.
     queue: VecDeque<(Ticket, Plan)>,
-    exchange: Exchange,
+    tour: Tour,
     /// What a refused call runs.
     empty_plan: Plan,
     /// The last collective that was entered or skipped.
@@ -32,20 +34,23 @@ pub(super) struct Collectives {
     withdrawn: BTreeMap<u64, usize>,
     /// When this rank asked for the entered collective to be withdrawn.
     cancelled_at: Option<Instant>,
+    /// The last collective that any rank asked to have withdrawn.
+    asked: u64,
     /// How many peers were greeted for the next collective, which left the short cut.
     greeted: usize,
 }
 
 impl Collectives {
-    pub(super) fn new(rank: usize, layout: Layout) -> Self {
+    pub(super) fn new(rank: usize, layout: Layout, seat: Option<Seat>) -> Self {
         Self {
             queue: VecDeque::new(),
-            exchange: Exchange::new(layout.size, layout.piece()),
+            tour: Tour::new(layout, seat),
             empty_plan: Plan::barrier(rank, layout),
             turn: 0,
             called: 0,
             withdrawn: BTreeMap::new(),
             cancelled_at: None,
+            asked: 0,
             greeted: 0,
         }
     }
@@ -66,7 +71,7 @@ impl Collectives {
     /// Whether `op` has succeeded. If not it must be pushed, and a step taken, before all else.
     #[inline]
     pub(super) fn rush(&mut self, op: &Express<'_>, patience: u32, cx: &mut Context) -> bool {
-        if !self.queue.is_empty() || !self.withdrawn.is_empty() {
+        if !self.queue.is_empty() || !self.withdrawn.is_empty() || !self.tour.is_direct() {
             return false;
         }
         match op.run(patience, cx) {
@@ -95,11 +100,11 @@ impl Collectives {
         self.queue.get_mut(index.try_into().ok()?).map(|(ticket, _)| ticket)
     }
 
-    pub(super) fn entered(&mut self) -> Option<(&mut Ticket, &Exchange)> {
+    pub(super) fn entered(&mut self) -> Option<(&mut Ticket, &Tour)> {
         self.queue
             .front_mut()
             .filter(|(ticket, _)| ticket.has_entered())
-            .map(|(ticket, _)| (ticket, &self.exchange))
+            .map(|(ticket, _)| (ticket, &self.tour))
     }
 
     /// Does a bounded amount of work, and says whether there was any. An error fails the group.
@@ -120,11 +125,11 @@ impl Collectives {
                 plan.clone_from(&self.empty_plan);
             }
             self.turn = ticket.sequence;
-            self.exchange.begin(ticket, cx.others().take(std::mem::take(&mut self.greeted)));
+            self.tour.begin(ticket, plan, std::mem::take(&mut self.greeted), cx)?;
         }
-        match self.exchange.step(Entered { ticket, plan }, cx)? {
+        match self.tour.step(ticket, plan, cx)? {
             Step::Stalled => return Ok(entering),
-            Step::Moved if self.exchange.is_doubtful && !self.exchange.is_agreed => {
+            Step::Moved if self.tour.is_in_doubt() => {
                 let soon = cx.now() + WITNESS_TIME;
                 cx.wake_at(soon);
             }
@@ -152,7 +157,7 @@ impl Collectives {
 
     /// Fails if the calls seen so far differ. That outranks any other reason to end the turn.
     fn compare_calls(&mut self, cx: &Context) -> Result<()> {
-        self.entered().map_or(Ok(()), |(ticket, exchange)| exchange.compare_calls(ticket, cx))
+        self.entered().map_or(Ok(()), |(ticket, tour)| tour.compare_calls(ticket, cx))
     }
 
     pub(super) fn cancel(&mut self, sequence: u64, cx: &mut Context) -> Result<()> {
@@ -162,11 +167,12 @@ impl Collectives {
             .map(|ticket| ticket.has_entered())
         {
             Some(false) => return self.withdraw(sequence, cx.rank, cx),
-            Some(true) if !self.exchange.is_agreed && self.cancelled_at.is_none() => {
+            Some(true) if !self.tour.is_agreed() && self.cancelled_at.is_none() => {
                 let now = cx.now();
                 self.cancelled_at = Some(now);
                 cx.wake_at(now + ANSWER_TIME);
-                cx.broadcast(&Message::Withdraw { sequence });
+                self.asked = sequence;
+                cx.broadcast(&Message::Withdraw { sequence, by: cx.rank });
             }
             _ => {}
         }
@@ -180,7 +186,14 @@ impl Collectives {
         by: usize,
         cx: &mut Context,
     ) -> Result<()> {
-        if sequence > self.turn { self.withdraw(sequence, by, cx) } else { Ok(()) }
+        if sequence > self.turn {
+            return self.withdraw(sequence, by, cx);
+        }
+        if sequence > self.asked {
+            self.asked = sequence;
+            cx.relay(&Message::Withdraw { sequence, by });
+        }
+        Ok(())
     }
 
     /// Some rank, perhaps this one, will never enter the collective `sequence`.
@@ -190,7 +203,7 @@ impl Collectives {
             return Ok(());
         }
         if is_entered {
-            if self.exchange.is_agreed {
+            if self.tour.is_agreed() {
                 return Err(cx.garbled(by));
             }
             self.compare_calls(cx)?;
@@ -224,19 +237,19 @@ impl Collectives {
         }));
         let stranded_by = Vec::from_iter(cx.others().filter(|&peer| {
             cx.peers[peer].absence.is_some()
-                && (never_came.contains(&peer) || self.exchange.is_stranded_by(peer, plan, cx))
+                && (never_came.contains(&peer) || self.tour.is_stranded_by(peer, plan, cx))
         }));
         if stranded_by.is_empty() {
             return Ok(false);
         }
-        self.exchange.compare_calls(ticket, cx)?;
+        self.tour.compare_calls(ticket, cx)?;
         let has_died =
             |&peer: &usize| !matches!(cx.peers[peer].absence, Some(Absence::Left { .. }));
         let dead = Vec::from_iter(stranded_by.iter().copied().filter(has_died));
         if !dead.is_empty() {
             return Err(cx.lost(ticket, dead));
         }
-        if never_came.is_empty() || self.exchange.is_agreed || ticket.cargo.is_some() {
+        if never_came.is_empty() || self.tour.is_agreed() || ticket.cargo.is_some() {
             return Err(cx.lost(ticket, stranded_by));
         }
         let error = cx.lost(ticket, never_came);
@@ -249,18 +262,14 @@ impl Collectives {
     /// Fails if a disagreement or a cancellation has waited long enough for the missing ranks.
     pub(super) fn check_timers(&mut self, cx: &mut Context) -> Result<()> {
         let cancelled_at = self.cancelled_at;
-        let Some((ticket, exchange)) = self.entered().filter(|(_, exchange)| !exchange.is_agreed)
-        else {
+        let Some((ticket, tour)) = self.entered().filter(|(_, tour)| !tour.is_agreed()) else {
             return Ok(());
         };
         if ticket.deadline.entered().is_some_and(|at| cx.is_due(at + WITNESS_TIME)) {
-            exchange.compare_calls(ticket, cx)?;
+            tour.compare_calls(ticket, cx)?;
         }
         if cancelled_at.is_some_and(|at| cx.is_due(at + ANSWER_TIME)) {
-            let silent = Vec::from_iter(
-                (0..cx.peers.len())
-                    .filter(|&peer| peer != cx.rank && !exchange.has_heard_from(peer)),
-            );
+            let silent = tour.unheard();
             let message = format!(
                 "{} was cancelled by {}, and the group has failed because {} did not answer within {ANSWER_TIME:?}",
                 ticket.quote(),
@@ -276,7 +285,7 @@ impl Collectives {
     pub(super) fn fail(&mut self, cause: &Error, cx: &mut Context) {
         for (mut ticket, _) in self.queue.drain(..) {
             let outcome = match ticket.has_entered() {
-                true => Outcome::Spoiled(cause.clone(), Box::new(self.exchange.damage(cx))),
+                true => Outcome::Spoiled(cause.clone(), Box::new(self.tour.damage(cx))),
                 false => Outcome::Untouched(cause.clone()),
             };
             cx.finish(&mut ticket, outcome);

@@ -1,14 +1,15 @@
 //! What all of a group's operations share: the peers, the clock and the way out.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::channel::mpsc;
 use smallvec::SmallVec;
 
 use super::history::{History, OpRecord};
+use super::peer::{Peer, Reach};
 use super::watchdog::Deadline;
-use super::wire::{Leaving, Message, Presence};
+use super::wire::Message;
 use crate::call::{Call, Note, OpKind, Quote};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sched::{Damage, Task};
@@ -171,57 +172,20 @@ impl Finished {
     }
 }
 
-/// Why a peer is no longer there.
-#[derive(Clone, Debug)]
-pub(crate) enum Absence {
-    /// It said goodbye.
-    Left { how: Leaving, turn: u64 },
-    /// Its process ended.
-    Exited,
-    /// There is no connection, and it may be alive.
-    Unreachable(String),
-}
-
-impl Absence {
-    /// Whether the rank is sure never to act for this group or its successor again.
-    pub(crate) fn is_final(&self) -> bool {
-        !matches!(self, Self::Unreachable(_) | Self::Left { how: Leaving::Recovered, .. })
-    }
-}
-
-impl fmt::Display for Absence {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Left { how: Leaving::Closed, .. } => f.write_str("has closed the group"),
-            Self::Left { how: Leaving::Dropped, .. } => f.write_str("has dropped the group"),
-            Self::Left { how: Leaving::Panicked, .. } => f.write_str("has panicked"),
-            Self::Left { how: Leaving::Recovered, .. } => {
-                f.write_str("has moved to a recovered group")
-            }
-            Self::Exited => f.write_str("has exited or was killed"),
-            Self::Unreachable(why) => write!(f, "cannot be reached: {why}"),
-        }
-    }
-}
-
-/// One rank of the group, which may be this one.
-pub(super) struct Peer {
-    pub(super) link: Link,
-    /// Such as `rank 2 (host node7, pid 811)`.
-    pub(super) name: String,
-    pub(super) absence: Option<Absence>,
-    /// Whether it has sent [`Message::Ready`].
-    pub(super) is_ready: bool,
-    /// See [`Message::Blame`].
-    pub(super) blame: Option<Error>,
-    /// Its answer to the last roll call that it answered.
-    pub(super) presence: Option<Presence>,
+/// The numbers below `size` but `own`, starting after it so that not everybody serves 0 first.
+#[inline]
+pub(super) fn others(own: usize, size: usize) -> impl Iterator<Item = usize> + use<> {
+    (own + 1..own + size).map(move |peer| if peer < size { peer } else { peer - size })
 }
 
 /// See the [module](self).
 pub(super) struct Context {
     pub(super) rank: usize,
     pub(super) peers: Vec<Peer>,
+    /// The ranks with a link that is or was in use or being made, this one included.
+    pub(super) contacts: Vec<usize>,
+    /// Where to ask for a link, in a group that does not begin with all of them.
+    pub(super) switchboard: Option<mpsc::UnboundedSender<usize>>,
     /// Tasks to finish once the engine's lock is released.
     pub(super) finished: SmallVec<[Finished; 1]>,
     pub(super) history: History,
@@ -238,9 +202,15 @@ pub(super) struct Context {
 }
 
 impl Context {
-    pub(super) fn new(rank: usize, peers: Vec<Peer>) -> Self {
+    pub(super) fn new(
+        rank: usize,
+        peers: Vec<Peer>,
+        switchboard: Option<mpsc::UnboundedSender<usize>>,
+    ) -> Self {
         Self {
             rank,
+            contacts: (0..peers.len()).filter(|&peer| peers[peer].reach == Reach::Linked).collect(),
+            switchboard,
             peers,
             finished: SmallVec::new(),
             history: History::default(),
@@ -303,14 +273,44 @@ impl Context {
         self.blame = blame;
     }
 
-    /// The other ranks, starting after this one so that not everybody serves rank 0 first.
     #[inline]
     pub(super) fn others(&self) -> impl Iterator<Item = usize> + use<> {
-        let (rank, size) = (self.rank, self.peers.len());
-        (rank + 1..rank + size).map(move |peer| if peer < size { peer } else { peer - size })
+        others(self.rank, self.peers.len())
+    }
+
+    #[inline]
+    pub(super) fn each_link(&mut self, mut action: impl FnMut(&mut Link)) {
+        self.contacts.iter().for_each(|&peer| action(&mut self.peers[peer].link));
+    }
+
+    /// Whether some ranks have no link, so that news for all must be passed on.
+    pub(super) fn is_sparse(&self) -> bool {
+        self.switchboard.is_some()
+    }
+
+    /// Has a link to `peer` made, unless that has begun. Until then its lanes have no room.
+    #[inline]
+    pub(super) fn reach(&mut self, peer: usize) {
+        if self.peers[peer].reach == Reach::Unlinked {
+            self.ask_for_link(peer);
+        }
+    }
+
+    #[cold]
+    fn ask_for_link(&mut self, rank: usize) {
+        let peer = &mut self.peers[rank];
+        let Some(switchboard) = self.switchboard.as_ref().filter(|_| peer.absence.is_none()) else {
+            return;
+        };
+        (peer.reach, peer.link) = (Reach::Linking, Link::awaited());
+        peer.link.control.send(&Message::Ready);
+        self.contacts.push(rank);
+        // It stops listening only when this sender is dropped.
+        let _ = switchboard.unbounded_send(rank);
     }
 
     pub(super) fn tell(&mut self, peer: usize, message: &Message) {
+        self.reach(peer);
         if self.peers[peer].absence.is_none() {
             self.peers[peer].link.control.send(message);
             // The message may not have fitted.
@@ -318,8 +318,16 @@ impl Context {
         }
     }
 
+    /// Tells every rank that this one has a link to.
     pub(super) fn broadcast(&mut self, message: &Message) {
-        self.others().for_each(|peer| self.tell(peer, message));
+        (0..self.contacts.len()).for_each(|index| self.tell(self.contacts[index], message));
+    }
+
+    /// Passes on news for all ranks, unless its author has told them all.
+    pub(super) fn relay(&mut self, message: &Message) {
+        if self.is_sparse() {
+            self.broadcast(message);
+        }
     }
 
     /// The error for `ticket`, which needs something from the absent `peers`.

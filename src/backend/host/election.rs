@@ -125,6 +125,10 @@ impl Election {
         }
     }
 
+    pub(super) fn has_decided(&self, rank: usize) -> bool {
+        self.voters[rank].decision.is_some()
+    }
+
     /// When to [`poll`](Self::poll) again if nothing is heard.
     pub(super) fn timer(&self) -> Option<Instant> {
         self.attempt.as_ref()?.timer

@@ -1,25 +1,28 @@
 //! The lock around a group's state, and the threads' ways into it.
 
+use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use futures::channel::oneshot;
+use futures::channel::{mpsc, oneshot};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::context::{Absence, Finished, Peer, Request};
+use super::context::{Context, Finished, Request};
 use super::driver::{Bell, Driver, Watch};
 use super::duty::{ATTENDED, Duty, STALE, TOUCHED};
 use super::election::Survivor;
 use super::exchange::BULK;
 use super::express::{Express, PATIENCE};
 use super::history::OpRecord;
+use super::peer::{Absence, Peer};
 use super::state::State;
+use super::switchboard;
 use super::wire::Leaving;
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::{Layout, Plan};
+use crate::plan::{Layout, Plan, Seat};
 use crate::sched::{Drive, Executor, Milestone, Node};
-use crate::transport::{Card, Link, Remains};
+use crate::transport::{Card, Link, Porch, Remains};
 
 /// How long one `poll` works or spins, give or take a step.
 const POLL_SLICE: Duration = Duration::from_micros(50);
@@ -70,23 +73,33 @@ pub(super) enum Pace {
     Again,
 }
 
+/// What an engine starts from.
+pub(crate) struct Charter<'a> {
+    pub(crate) id: u128,
+    pub(crate) rank: usize,
+    pub(crate) layout: Layout,
+    pub(crate) cards: &'a [Card],
+    /// The rank's place in the tree, unless the group is one team.
+    pub(crate) seat: Option<Seat>,
+    pub(crate) silence_limit: Duration,
+}
+
 impl Engine {
-    /// Starts a group on `links`, which are indexed by rank like `cards`.
+    /// Starts a group on `links`, which are indexed by rank. `porch` makes those that are missing
+    /// when they are first needed. This runs on the crate's runtime.
     pub(crate) fn start(
-        id: u128,
-        rank: usize,
-        layout: Layout,
-        cards: &[Card],
-        links: Vec<Result<Link, Absence>>,
+        Charter { id, rank, layout, cards, seat, silence_limit }: Charter<'_>,
+        links: Vec<Option<Result<Link, Absence>>>,
+        porch: Option<Porch>,
     ) -> Result<Arc<Self>> {
         let driver = Driver::get()?;
-        let peers = links.into_iter().zip(cards).enumerate().map(|(rank, (link, card))| {
-            let (link, absence) =
-                link.map_or_else(|absence| (Link::closed(), Some(absence)), |link| (link, None));
-            let name = card.describe(rank);
-            Peer { link, name, absence, is_ready: false, blame: None, presence: None }
-        });
-        let state = State::new(rank, layout, peers.collect());
+        let (switchboard, requests) = mpsc::unbounded();
+        let cx = Context::new(
+            rank,
+            Peer::all(rank, cards, links),
+            porch.as_ref().and(Some(switchboard)),
+        );
+        let state = State::new(cx, layout, seat, silence_limit);
         let engine = Arc::new(Self {
             id,
             rank,
@@ -107,6 +120,9 @@ impl Engine {
                 > 1,
         });
         engine.driver.adopt(engine.clone());
+        if let Some(porch) = porch {
+            tokio::spawn(switchboard::serve(engine.clone(), porch, requests));
+        }
         Ok(engine)
     }
 
@@ -202,6 +218,15 @@ impl Engine {
         }
     }
 
+    /// Says that `peer` wants a link.
+    pub(super) fn expect_link(&self, peer: usize) {
+        self.change(|state| state.cx.reach(peer));
+    }
+
+    pub(super) fn add_link(&self, peer: usize, link: io::Result<Link>) {
+        self.change_urgently(|state| state.add_link(peer, link));
+    }
+
     /// Forgets the operations that set the group up.
     pub(crate) fn forget_history(&self) {
         let cx = &mut self.lock().state.cx;
@@ -284,7 +309,7 @@ impl Engine {
 
         if state.cx.alarm.is_some_and(|alarm| alarm <= state.cx.now()) {
             // Blame nobody, and give up on nothing, for want of reading what is already here.
-            state.cx.others().for_each(|peer| state.hear(peer));
+            state.hear_all();
             state.step();
             state.check_timers();
             state.cx.driver_is_stale = true;
@@ -297,11 +322,8 @@ impl Engine {
 
         let cx = &mut locked.state.cx;
         if std::mem::take(&mut cx.driver_is_stale) || !speakers.is_empty() {
-            let controls = cx
-                .peers
-                .iter()
-                .enumerate()
-                .filter_map(|(rank, peer)| Some((rank, peer.link.control_interest()?)));
+            let control = |&rank: &usize| Some((rank, cx.peers[rank].link.control_interest()?));
+            let controls = cx.contacts.iter().filter_map(control);
             (watch.controls, watch.alarm) = (controls.collect(), cx.alarm);
         }
         drop(locked);
@@ -320,12 +342,12 @@ impl Engine {
         if shared.may_spin(Instant::now()) {
             return if self.is_crowded { Pace::Yield } else { Pace::Again };
         }
-        shared.state.cx.peers.iter_mut().for_each(|peer| peer.link.arm());
+        shared.state.cx.each_link(Link::arm);
         if shared.step() {
             return Pace::Again;
         }
         shared.state.check_lanes();
-        watch.lanes.extend(shared.state.cx.peers.iter().flat_map(|peer| peer.link.interests()));
+        shared.state.cx.each_link(|link| watch.lanes.extend(link.interests()));
         shared.is_armed = true;
         Pace::Rest
     }

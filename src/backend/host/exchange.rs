@@ -1,4 +1,4 @@
-//! Runs one collective over the links.
+//! Runs one plan over the links to a team, which may be the whole group.
 //!
 //! Every rank sends every other a *greeting*: its call, with the plan's first piece attached, so
 //! that a small collective takes one frame each way. A rank opens no piece and sends no second one
@@ -13,17 +13,16 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::context::{Context, Ticket};
+use super::context::{Context, Ticket, others};
 use super::verdict::{Testimony, judge};
 use super::wire::{Header, Purpose};
 use crate::call::{Note, Shape};
-use crate::element::{ElementType, ReduceOp};
 use crate::error::Result;
 use crate::memory::Region;
 use crate::plan::{Plan, Round, Span};
-use crate::reduce::reduce;
+use crate::reduce::Reduction;
 use crate::sched::{Damage, Straggler};
-use crate::transport::{Frame, Taken, Writer};
+use crate::transport::{Frame, Lane, Taken, Writer};
 
 /// The most frames sent to one peer in a step, which bounds the time that a step takes.
 const BURST: usize = 2;
@@ -35,7 +34,10 @@ const BLOCK: usize = 8 << 10;
 
 /// The progress of the collective that this rank has entered. It is reused for the next.
 pub(super) struct Exchange {
+    /// The team, this rank included, in the plan's numbering.
     partners: Vec<Partner>,
+    /// This rank's number in the team.
+    own: usize,
     max_body: usize,
     header: Header,
     note: Vec<u8>,
@@ -56,6 +58,8 @@ pub(super) struct Exchange {
 
 #[derive(Default)]
 struct Partner {
+    /// In the group.
+    rank: usize,
     /// Bytes of our note that it has been sent.
     note_sent: usize,
     /// Rounds sent to it.
@@ -81,25 +85,34 @@ pub(super) enum Step {
 pub(super) struct Entered<'a> {
     pub(super) ticket: &'a Ticket,
     pub(super) plan: &'a Plan,
+    pub(super) scratch: Region,
 }
 
 impl Entered<'_> {
     /// The memory of `span`, which the ready task has to itself.
     #[inline]
-    fn region(self, span: Span) -> Region {
-        match &self.ticket.task {
-            Some(task) if span.len > 0 => {
-                task.region(span.buffer).slice(span.start..span.start + span.len)
-            }
-            _ => Region::EMPTY,
-        }
+    pub(super) fn region(self, span: Span) -> Region {
+        let buffer = match &self.ticket.task {
+            _ if span.len == 0 => return Region::EMPTY,
+            _ if span.buffer == Span::SCRATCH => self.scratch,
+            Some(task) => task.region(span.buffer),
+            None => return Region::EMPTY,
+        };
+        buffer.slice(span.start..span.start + span.len)
+    }
+
+    /// Whether nothing holds the plan in its first round.
+    #[inline]
+    fn has_landed(self) -> bool {
+        !self.plan.is_escort() || self.ticket.has_landed()
     }
 }
 
 impl Exchange {
-    pub(super) fn new(size: usize, max_body: usize) -> Self {
+    pub(super) fn new(max_body: usize) -> Self {
         Self {
-            partners: (0..size).map(|_| Partner::default()).collect(),
+            partners: Vec::new(),
+            own: 0,
             max_body,
             header: Header::default(),
             note: Vec::new(),
@@ -113,11 +126,19 @@ impl Exchange {
         }
     }
 
-    /// `greeted` are the peers that have this rank's greeting already.
+    /// `team` has the ranks that `plan` numbers. The first `greeted` of the [others](Self::others)
+    /// have this rank's greeting already.
     #[inline]
-    pub(super) fn begin(&mut self, ticket: &Ticket, greeted: impl Iterator<Item = usize>) {
-        self.partners.fill_with(Partner::default);
-        greeted.for_each(|peer| self.partners[peer].sent = 1);
+    pub(super) fn begin(
+        &mut self,
+        Entered { ticket, plan, .. }: Entered<'_>,
+        team: impl Iterator<Item = usize>,
+        greeted: usize,
+    ) {
+        self.partners.clear();
+        self.partners.extend(team.map(|rank| Partner { rank, ..Partner::default() }));
+        self.own = plan.rank();
+        self.others().take(greeted).for_each(|peer| self.partners[peer].sent = 1);
         self.header = Header::new(Purpose::Piece, ticket.sequence, &ticket.call);
         let note = ticket.note.as_deref();
         self.note = note
@@ -125,6 +146,23 @@ impl Exchange {
         (self.missing, self.is_new) = (self.partners.len() - 1, true);
         self.is_doubtful = note.is_some_and(|note| matches!(note.shape, Shape::Pairs { .. }));
         (self.is_agreed, self.taken, self.wrote, self.spoiled_by) = (false, 0, false, None);
+    }
+
+    /// The numbers in the team of its other members.
+    #[inline]
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        others(self.own, self.partners.len())
+    }
+
+    #[inline]
+    fn lane<'a>(&self, peer: usize, cx: &'a mut Context) -> &'a mut Lane {
+        &mut cx.peers[self.partners[peer].rank].link.collectives
+    }
+
+    fn find(&self, rank: usize) -> Option<usize> {
+        // A large team is the whole group, in order.
+        let guess = self.partners.get(rank).filter(|partner| partner.rank == rank);
+        guess.map(|_| rank).or_else(|| self.partners.iter().position(|it| it.rank == rank))
     }
 
     /// Does a bounded amount of work. An error fails the group.
@@ -142,7 +180,7 @@ impl Exchange {
                 self.compare_calls(op.ticket, cx)?;
                 (self.is_agreed, moved) = (true, true);
                 self.wrote = op.plan.answered_in(0).is_some();
-                if let Some(cargo) = &op.ticket.cargo {
+                if let Some(cargo) = op.ticket.cargo.as_ref().filter(|_| op.plan.is_escort()) {
                     cargo.clear();
                 }
             }
@@ -151,8 +189,8 @@ impl Exchange {
             moved |= self.take(op, cx)?;
         }
         let done = self.taken == op.plan.rounds()
-            && op.ticket.has_landed()
-            && cx.others().all(|peer| cx.peers[peer].link.collectives.settle());
+            && op.has_landed()
+            && self.others().all(|peer| self.lane(peer, cx).settle());
         Ok(if done {
             Step::Done
         } else if moved {
@@ -164,11 +202,11 @@ impl Exchange {
 
     #[inline]
     fn send(&mut self, op: Entered<'_>, cx: &mut Context) -> bool {
-        let rounds = if self.is_agreed && op.ticket.has_landed() { op.plan.rounds() } else { 1 };
+        let rounds = if self.is_agreed && op.has_landed() { op.plan.rounds() } else { 1 };
         let mut moved = false;
-        for peer in cx.others() {
-            let (partner, link) = (&mut self.partners[peer], &mut cx.peers[peer].link);
-            let (lane, mut budget) = (&mut link.collectives, BURST);
+        for peer in self.others() {
+            let (lane, partner, mut budget) =
+                (self.lane(peer, cx), &mut self.partners[peer], BURST);
             while budget > 0 && partner.sent < rounds && op.plan.needs(partner.sent) <= self.taken {
                 if let Some(part) = self.note[partner.note_sent..].chunks(self.max_body).next() {
                     if !lane.send_bytes(Header::bare(Purpose::Note, op.ticket.sequence).0, part) {
@@ -209,8 +247,8 @@ impl Exchange {
     #[inline]
     fn listen(&mut self, cx: &mut Context) -> Result<bool> {
         let mut moved = false;
-        for peer in cx.others() {
-            let (partner, lane) = (&mut self.partners[peer], &mut cx.peers[peer].link.collectives);
+        for peer in self.others() {
+            let (lane, partner) = (self.lane(peer, cx), &mut self.partners[peer]);
             while partner.greeting.is_none()
                 && let Some(frame) = lane.peek()
             {
@@ -227,7 +265,7 @@ impl Exchange {
                         let Some(part) = lane.take_bytes(frame) else { break };
                         partner.note.extend(part);
                     }
-                    (std::cmp::Ordering::Equal, _) => return Err(cx.garbled(peer)),
+                    (std::cmp::Ordering::Equal, _) => return Err(cx.garbled(partner.rank)),
                     (std::cmp::Ordering::Less, _) if lane.has_body() => _ = lane.consume(),
                     // If the peer is ahead it has skipped this turn, and the reason is on its way.
                     _ => break,
@@ -247,7 +285,7 @@ impl Exchange {
     #[cold]
     fn judge(&self, ticket: &Ticket, cx: &Context) -> Result<()> {
         let mut testimonies = Vec::new();
-        for (rank, partner) in self.partners.iter().enumerate() {
+        for partner @ &Partner { rank, .. } in &self.partners {
             let (header, note) = match partner.greeting {
                 _ if rank == cx.rank => (self.header, &self.note),
                 Some(header) => (header, &partner.note),
@@ -261,16 +299,17 @@ impl Exchange {
             let (call, note) = header.call().zip(note).ok_or_else(|| cx.garbled(rank))?;
             testimonies.push(Testimony { rank, call, note });
         }
+        testimonies.sort_by_key(|testimony| testimony.rank);
         judge(ticket.sequence, &testimonies)
     }
 
     /// Takes what it can of the next round.
     #[inline]
     fn take(&mut self, op: Entered<'_>, cx: &mut Context) -> Result<bool> {
-        if cx.others().any(|peer| self.partners[peer].sent <= self.taken) {
+        if self.others().any(|peer| self.partners[peer].sent <= self.taken) {
             return Ok(false);
         }
-        let own = op.region(op.plan.takes(self.taken, cx.rank));
+        let own = op.region(op.plan.takes(self.taken, self.own));
         match op.plan.round(self.taken) {
             Round::Reduce if own.len() > 0 => self.take_reducing(op, own, cx),
             _ => self.take_copying(op, own, cx),
@@ -279,28 +318,28 @@ impl Exchange {
 
     fn take_copying(&mut self, op: Entered<'_>, own: Region, cx: &mut Context) -> Result<bool> {
         let (round, mut moved) = (self.taken, false);
-        if self.partners[cx.rank].taken == round {
+        if self.partners[self.own].taken == round {
             if own.len() > 0 {
                 self.wrote = true;
                 // SAFETY: the task is ready, and its spans are equal or disjoint.
-                unsafe { own.copy_from(op.region(op.plan.sends(round, cx.rank))) };
+                unsafe { own.copy_from(op.region(op.plan.sends(round, self.own))) };
             }
-            self.partners[cx.rank].taken += 1;
+            self.partners[self.own].taken += 1;
             moved = true;
         }
-        for peer in cx.others() {
+        for peer in self.others() {
             if self.partners[peer].taken > round {
                 continue;
             }
             let target = op.region(op.plan.takes(round, peer));
             if op.plan.is_roll_call(round) || target.len() > 0 {
-                let Some(frame) = cx.peers[peer].link.collectives.peek() else { continue };
+                let Some(frame) = self.lane(peer, cx).peek() else { continue };
                 let is_in_place = frame.len == 0 && op.plan.answered_in(0).is_some();
                 let target = if is_in_place { Region::EMPTY } else { target };
                 self.peek(peer, target, cx)?;
                 self.wrote |= target.len() > 0;
                 // SAFETY: the ready task writes this range, and the plan lends it to nobody now.
-                match cx.peers[peer].link.collectives.take_into(unsafe { target.as_mut_slice() }) {
+                match self.lane(peer, cx).take_into(unsafe { target.as_mut_slice() }) {
                     Taken::Whole => {}
                     Taken::Partly => continue,
                     Taken::Revoked => {
@@ -321,42 +360,42 @@ impl Exchange {
     #[inline]
     fn take_reducing(&mut self, op: Entered<'_>, target: Region, cx: &mut Context) -> Result<bool> {
         let mut complete = true;
-        for peer in cx.others() {
+        for peer in self.others() {
             // Go on to the other peers regardless, so that their sockets are emptied too.
-            complete &= self.peek(peer, target, cx)?.is_some()
-                && cx.peers[peer].link.collectives.has_body();
+            complete &= self.peek(peer, target, cx)?.is_some() && self.lane(peer, cx).has_body();
         }
         if !complete {
             return Ok(false);
         }
 
-        let own = op.region(op.plan.sends(self.taken, cx.rank));
+        let own = op.region(op.plan.sends(self.taken, self.own));
         assert_eq!(own.len(), target.len());
         let mut sources = SmallVec::<[*const u8; 16]>::new();
         let mut copies = SmallVec::<[Region; 4]>::new();
-        for (rank, peer) in cx.peers.iter_mut().enumerate() {
-            if rank == cx.rank {
+        for peer in 0..self.partners.len() {
+            if peer == self.own {
                 sources.push(own.as_ptr());
-            } else if let Some(piece) = peer.link.collectives.open() {
+            } else if let Some(piece) = self.lane(peer, cx).open() {
                 sources.push(piece.body.as_ptr());
                 if let Some(answer) = piece.answer {
-                    let answered = &mut self.partners[rank].answered;
+                    let answered = &mut self.partners[peer].answered;
                     *answered = [answered[1], op.plan.answered_in(self.taken)];
                     copies.push(answer);
                 }
             }
         }
-        if sources.len() == cx.peers.len() {
+        if sources.len() == self.partners.len() {
             let call = &op.ticket.call;
-            let arithmetic =
+            let (element, operator) =
                 call.element.zip(call.op).expect("a reduction has a type and an operator");
+            let arithmetic = Reduction { element, op: operator, divisor: op.plan.divisor() };
             self.wrote = true;
             // SAFETY: every source and answer is open and as long as the target. The ready task
             // writes the target. Each rank's result is its own source or overlaps none.
             unsafe { reduce_and_copy(arithmetic, &mut sources, target, &copies) };
         }
-        for peer in cx.others() {
-            if cx.peers[peer].link.collectives.consume() == Taken::Revoked {
+        for peer in self.others() {
+            if self.lane(peer, cx).consume() == Taken::Revoked {
                 self.spoiled_by = Some(peer);
             }
         }
@@ -370,37 +409,45 @@ impl Exchange {
     /// The next piece from `peer`, which must fit `target`.
     #[inline]
     fn peek(&self, peer: usize, target: Region, cx: &mut Context) -> Result<Option<Frame>> {
-        match cx.peers[peer].link.collectives.peek() {
+        match self.lane(peer, cx).peek() {
             Some(frame)
                 if frame.len != target.len()
                     || Header(frame.head).sequence() != self.header.sequence() =>
             {
-                Err(cx.garbled(peer))
+                Err(cx.garbled(self.partners[peer].rank))
             }
             frame => Ok(frame),
         }
     }
 
-    /// What has become of the result, now that every link is revoked.
-    pub(super) fn damage(&self, cx: &Context) -> Damage {
+    /// What has become of the result, now that every link is revoked. An earlier exchange may have
+    /// `written` to it.
+    pub(super) fn damage(&self, written: bool, cx: &Context) -> Damage {
         let links = || cx.peers.iter().map(|peer| &peer.link);
         let writers = links().filter_map(|link| link.straggler());
         let writers = Vec::from_iter(writers.map(|writer| Arc::new(writer) as Arc<dyn Straggler>));
         // A peer may hold all greetings, and answer ours, while this rank still lacks one.
         let is_answered = links().any(|link| link.collectives.is_last_frame_answered());
-        match self.wrote || is_answered || !writers.is_empty() {
+        match written || self.wrote || is_answered || !writers.is_empty() {
             true => Damage::ongoing(writers),
             false => Damage::NONE,
         }
     }
 
-    pub(super) fn has_heard_from(&self, peer: usize) -> bool {
-        self.partners[peer].greeting.is_some()
+    pub(super) fn has_heard_from(&self, rank: usize) -> bool {
+        self.find(rank).is_some_and(|peer| self.partners[peer].greeting.is_some())
     }
 
-    /// Whether a stalled exchange waits for something that the absent `peer` will never do.
-    pub(super) fn is_stranded_by(&self, peer: usize, plan: &Plan, cx: &mut Context) -> bool {
-        let (partner, lane) = (&self.partners[peer], &mut cx.peers[peer].link.collectives);
+    /// The members of the team whose greetings are still to come.
+    pub(super) fn unheard(&self) -> impl Iterator<Item = usize> {
+        let others = self.others().map(|peer| &self.partners[peer]);
+        others.filter(|partner| partner.greeting.is_none()).map(|partner| partner.rank)
+    }
+
+    /// Whether a stalled exchange waits for something that the absent `rank` will never do.
+    pub(super) fn is_stranded_by(&self, rank: usize, plan: &Plan, cx: &mut Context) -> bool {
+        let Some(peer) = self.find(rank) else { return false };
+        let (partner, lane) = (&self.partners[peer], self.lane(peer, cx));
         let pending = |from: usize, span: fn(&Plan, usize, usize) -> Span| {
             (from..plan.rounds())
                 .any(|round| plan.is_roll_call(round) || span(plan, round, peer).len > 0)
@@ -426,7 +473,7 @@ impl Straggler for Writer {
 /// sources or overlaps nothing.
 #[inline]
 unsafe fn reduce_and_copy(
-    (element, op): (ElementType, ReduceOp),
+    reduction: Reduction,
     sources: &mut [*const u8],
     target: Region,
     copies: &[Region],
@@ -438,7 +485,7 @@ unsafe fn reduce_and_copy(
         let block = target.slice(bytes.clone());
         // SAFETY: the caller's promise. A block of a source is read before it is overwritten.
         unsafe {
-            reduce(element, op, sources, block.as_ptr(), block.len() / element.size());
+            reduction.run(sources, block.as_ptr(), block.len() / reduction.element.size());
             copies.iter().for_each(|copy| copy.slice(bytes.clone()).copy_from(block));
         }
         sources.iter_mut().for_each(|source| *source = source.wrapping_add(step));

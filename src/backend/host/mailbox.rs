@@ -17,7 +17,8 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 
-use super::context::{Absence, Context, Outcome, Ticket};
+use super::context::{Context, Outcome, Ticket};
+use super::peer::Absence;
 use super::wire::{Header, Purpose};
 use crate::call::{Call, OpKind};
 use crate::error::{Error, ErrorKind, Result};
@@ -180,6 +181,7 @@ impl Mailbox {
     }
 
     pub(super) fn push(&mut self, ticket: Ticket, cx: &mut Context) -> Result<()> {
+        cx.reach(self.peer);
         let transfer = Transfer { ticket, stage: Stage::Waiting, done: 0, cancelled: false };
         let (tag, sequence) = transfer.place();
         if transfer.is_send() { &mut self.held } else { &mut self.posted }.insert((tag, sequence));

@@ -9,7 +9,9 @@
 //! |---|---|
 //! | [`engine`], [`driver`], [`duty`] | Which thread moves the state, and when it sleeps |
 //! | [`state`], [`context`] | The state; how a group fails and how a rank leaves |
-//! | [`collectives`], [`exchange`], [`verdict`] | Turns and withdrawal; running a plan; comparing calls |
+//! | [`peer`], [`switchboard`] | What is known of another rank; links that are made on demand |
+//! | [`collectives`], [`verdict`] | Turns and withdrawal; comparing calls |
+//! | [`tour`], [`exchange`] | Running a route; running one plan |
 //! | [`express`] | The short cut for small collectives |
 //! | [`mailbox`] | Sends and receives |
 //! | [`watchdog`], [`history`] | Deadlines and roll calls; the record of recent operations |
@@ -28,7 +30,10 @@ mod express;
 pub(crate) mod fuzz;
 mod history;
 mod mailbox;
+mod peer;
 mod state;
+mod switchboard;
+mod tour;
 mod tuning;
 mod verdict;
 mod watchdog;
@@ -37,10 +42,11 @@ mod worker;
 
 use std::sync::atomic;
 
-pub(crate) use self::context::{Absence, Cargo, Request};
+pub(crate) use self::context::{Cargo, Request};
 pub(crate) use self::election::Survivor;
-pub(crate) use self::engine::Engine;
+pub(crate) use self::engine::{Charter, Engine};
 pub(crate) use self::express::Express;
 pub use self::history::{OpRecord, OpState};
+pub(crate) use self::peer::Absence;
 pub(crate) use self::wire::Leaving;
 pub(crate) use self::worker::Worker;

@@ -1,23 +1,26 @@
 //! All that one rank knows about one group: how it fails, and how the rank leaves it.
 
+mod hearing;
+
 use std::time::{Duration, Instant};
 
 use futures::channel::oneshot;
 
 use super::collectives::Collectives;
-use super::context::{Absence, Context, Outcome, Peer, Request, Ticket};
+use super::context::{Context, Outcome, Request, Ticket};
 use super::election::{Contact, Election, Survivor};
 use super::express::Express;
 use super::history::{CAPACITY, OpRecord};
 use super::mailbox::Mailbox;
+use super::peer::{Absence, Peer};
 use super::watchdog::Watchdog;
-use super::wire::{Leaving, Message, Presence};
+use super::wire::{Leaving, Message};
 use crate::error::{Error, ErrorKind, Result};
-use crate::plan::{Layout, Plan};
+use crate::plan::{Layout, Plan, Seat};
 use crate::sched::Node;
-use crate::transport::{Hangup, Remains};
+use crate::transport::{Link, Remains};
 
-/// How long a broken lane waits for the control socket to say why.
+/// How long a lane that broke, or a link that could not be made, waits for news that says why.
 const EXPLANATION_TIME: Duration = Duration::from_secs(1);
 
 pub(super) struct State {
@@ -30,6 +33,11 @@ pub(super) struct State {
     entering: Vec<u64>,
     has_absences: bool,
     watchdog: Watchdog,
+    /// The last roll call that this rank answered to all, and its turn then until it moves on.
+    last_answered: u64,
+    answered: Option<u64>,
+    /// How long another host may be silent while this rank waits, if there are other hosts.
+    silence_limit: Option<Duration>,
     /// When a lane to a rank that has not gone was first seen broken.
     broken_since: Option<Instant>,
     election: Election,
@@ -44,17 +52,27 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn new(rank: usize, layout: Layout, peers: Vec<Peer>) -> Self {
-        let mut cx = Context::new(rank, peers);
+    pub(super) fn new(
+        mut cx: Context,
+        layout: Layout,
+        seat: Option<Seat>,
+        silence_limit: Duration,
+    ) -> Self {
+        let rank = cx.rank;
+        let silence_limit = cx.peers.iter().any(|peer| peer.is_far).then_some(silence_limit);
         cx.broadcast(&Message::Ready);
+        cx.alarm = silence_limit.map(|_| Instant::now());
         Self {
             has_absences: cx.peers.iter().any(|peer| peer.absence.is_some()),
             cx,
-            collectives: Collectives::new(rank, layout),
-            mailboxes: (0..layout.size).map(|peer| Mailbox::new(peer, layout.piece())).collect(),
+            collectives: Collectives::new(rank, layout, seat),
+            mailboxes: (0..layout.size).map(|peer| Mailbox::new(peer, layout.piece)).collect(),
             has_mail: false,
             entering: Vec::new(),
             watchdog: Watchdog::default(),
+            last_answered: 0,
+            answered: None,
+            silence_limit,
             broken_since: None,
             election: Election::new(rank, layout.size),
             recovery: None,
@@ -195,7 +213,10 @@ impl State {
             self.has_mail = has_mail;
         }
         if moved {
-            self.cx.peers.iter_mut().for_each(|peer| peer.link.notify());
+            self.cx.each_link(Link::notify);
+            if self.answered.is_some() {
+                self.correct_answer();
+            }
         }
         Ok(moved)
     }
@@ -220,7 +241,7 @@ impl State {
 
     /// Ends every operation on this rank.
     fn stop(&mut self, cause: Error) {
-        self.cx.peers.iter().for_each(|peer| peer.link.revoke());
+        self.cx.each_link(|link| link.revoke());
         self.collectives.fail(&cause, &mut self.cx);
         self.mailboxes.iter_mut().for_each(|mailbox| mailbox.fail(&cause, &mut self.cx));
         self.has_mail = false;
@@ -249,92 +270,25 @@ impl State {
             self.cx.broadcast(&Message::Goodbye { how, turn });
         }
         self.stop(cause);
-        self.recovery = None;
-        self.cx.peers.iter_mut().for_each(|peer| peer.link.close(&mut remains));
+        (self.recovery, self.cx.switchboard) = (None, None);
+        self.cx.each_link(|link| link.close(&mut remains));
         self.cx.driver_is_stale = true;
         remains
-    }
-
-    /// Handles what `peer` has said on its control socket.
-    pub(super) fn hear(&mut self, peer: usize) {
-        let (control, mut messages) = (&mut self.cx.peers[peer].link.control, Vec::new());
-        control.flush();
-        let hangup = control.receive(&mut messages);
-        // The driver may not be the one who listens, and must let go of a socket that has ended.
-        self.cx.driver_is_stale |= hangup.is_some();
-        messages.into_iter().for_each(|message| self.handle(peer, message));
-        match hangup {
-            Some(Hangup::Closed) if self.cx.peers[peer].is_ready => {
-                self.lose(peer, Absence::Exited)
-            }
-            Some(Hangup::Closed) => {
-                self.lose(peer, Absence::Unreachable("it gave up while connecting".into()))
-            }
-            Some(Hangup::Broken(error)) => self.lose(peer, Absence::Unreachable(error.to_string())),
-            None => {}
-        }
-    }
-
-    fn handle(&mut self, peer: usize, message: Message) {
-        match message {
-            Message::Ready => self.cx.peers[peer].is_ready = true,
-            Message::Abort(cause) => {
-                // What the peer finished before it failed should not fail here for want of a look.
-                self.attempt(|state| state.advance().map(drop));
-                self.fail(cause.into());
-            }
-            Message::Blame(cause) => self.cx.peers[peer].blame = cause.map(Into::into),
-            Message::Goodbye { how, turn } => self.lose(peer, Absence::Left { how, turn }),
-            Message::Withdraw { sequence } => self.attempt(|state| {
-                state.collectives.consider_withdrawing(sequence, peer, &mut state.cx)
-            }),
-            Message::Withdrawn { by, .. } if by >= self.cx.peers.len() => {
-                self.fail(self.cx.garbled(peer))
-            }
-            Message::Withdrawn { sequence, by } => {
-                self.attempt(|state| state.collectives.withdraw(sequence, by, &mut state.cx))
-            }
-            Message::RollCall { id } => {
-                let Collectives { turn, called, .. } = self.collectives;
-                let busy = self.collectives.entered().is_some();
-                let last_call =
-                    self.cx.last_call.map(|(kind, sequence)| format!("{kind} #{sequence}"));
-                self.cx
-                    .tell(peer, &Message::Present(Presence { id, turn, busy, called, last_call }));
-            }
-            Message::Present(presence) => self.cx.peers[peer].presence = Some(presence),
-            Message::Recovery(ballot) => self.election.hear(peer, ballot),
-        }
-    }
-
-    /// A peer's absence fails nothing by itself: what it delivered can still be read.
-    fn lose(&mut self, rank: usize, absence: Absence) {
-        let peer = &mut self.cx.peers[rank];
-        if peer.absence.is_none() {
-            peer.link.end_output();
-            if matches!(absence, Absence::Unreachable(_)) {
-                // Its lanes may never end, and it may still be reading.
-                peer.link.cut();
-            }
-            peer.absence = Some(absence);
-            self.has_absences = true;
-        }
     }
 
     /// Looks at every timer, and sets the alarm for the next.
     pub(super) fn check_timers(&mut self) {
         self.cx.alarm = None;
+        self.check_failed_links();
         self.attempt(|state| {
             let Self { cx, collectives, mailboxes, watchdog, .. } = state;
             collectives.check_timers(cx)?;
-            if let Some((ticket, exchange)) = collectives.entered() {
+            if let Some((ticket, tour)) = collectives.entered() {
                 let rank = cx.rank;
-                if let Some(error) = watchdog.check(
-                    ticket,
-                    |peer| peer != rank && !exchange.has_heard_from(peer),
-                    cx,
-                ) {
-                    return exchange.compare_calls(ticket, cx).and(Err(error));
+                if let Some(error) =
+                    watchdog.check(ticket, |peer| peer != rank && !tour.has_heard_from(peer), cx)
+                {
+                    return tour.compare_calls(ticket, cx).and(Err(error));
                 }
             }
             for (peer, mailbox) in mailboxes.iter_mut().enumerate() {
@@ -344,15 +298,40 @@ impl State {
                         .map_or(Ok(()), Err)?;
                 }
             }
-            Ok(())
+            state.check_hosts()
         });
         self.check_lanes();
+    }
+
+    /// Fails if a call is waiting while another host is silent. The links stay open: their end would
+    /// tell that host, if it comes back, that this rank has exited.
+    fn check_hosts(&mut self) -> Result<()> {
+        let Some(limit) = self.silence_limit else { return Ok(()) };
+        let Self { cx, collectives, mailboxes, .. } = self;
+        if let Some(next) = cx.now().checked_add(limit / 8) {
+            cx.wake_at(next);
+        }
+        let is_in_collective = collectives.entered().is_some();
+        let mut silent = Vec::from_iter(cx.contacts.iter().copied().filter(|&rank| {
+            let peer = &cx.peers[rank];
+            (is_in_collective || mailboxes[rank].tickets().next().is_some())
+                && peer.is_far
+                && peer.absence.is_none()
+                && peer.link.control.silence().is_some_and(|time| time >= limit)
+        }));
+        silent.sort_unstable();
+        let Some(&first) = silent.first() else { return Ok(()) };
+        let message = format!("the host of {} has been silent for {limit:?}", cx.peers[first].name);
+        let hosts = Vec::from_iter(silent.iter().map(|&rank| cx.peers[rank].host));
+        let lost = cx.others().filter(|&rank| hosts.contains(&cx.peers[rank].host));
+        Err(Error::blaming(ErrorKind::PeerLost, lost, message))
     }
 
     /// Fails the group if a lane has broken while its peer stays.
     pub(super) fn check_lanes(&mut self) {
         self.attempt(|Self { cx, broken_since, .. }| {
-            let present = cx.peers.iter().enumerate().filter(|(_, peer)| peer.absence.is_none());
+            let contacts = cx.contacts.iter().map(|&rank| (rank, &cx.peers[rank]));
+            let present = contacts.filter(|(_, peer)| peer.absence.is_none());
             let broken = present.filter_map(|(rank, peer)| {
                 Some((rank, format!("the link to {} broke: {}", peer.name, peer.link.fault()?)))
             });
@@ -402,7 +381,8 @@ impl State {
         self.recovery.as_ref()?;
         let result = self.election.poll(&self.contacts(), self.cx.now());
         for ballot in std::mem::take(&mut self.election.outbox) {
-            self.cx.broadcast(&Message::Recovery(ballot));
+            let message = Message::Recovery(ballot);
+            self.cx.others().for_each(|peer| self.cx.tell(peer, &message));
         }
         if let Some(timer) = self.election.timer() {
             self.cx.wake_at(timer);
@@ -413,7 +393,7 @@ impl State {
 
     /// See [`Election::confirm`].
     pub(super) fn confirm(&mut self, reached: &[usize]) -> Result<()> {
-        self.cx.others().for_each(|peer| self.hear(peer));
+        self.hear_all();
         self.election.confirm(reached, &self.contacts())
     }
 
@@ -427,7 +407,7 @@ impl State {
     }
 
     pub(super) fn set_paused(&mut self, is_paused: bool) {
-        self.cx.peers.iter_mut().for_each(|peer| peer.link.control.is_muted = is_paused);
+        self.cx.each_link(|link| link.control.is_muted = is_paused);
         (self.is_paused, self.cx.driver_is_stale) = (is_paused, true);
     }
 

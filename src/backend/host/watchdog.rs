@@ -2,6 +2,10 @@
 //!
 //! Shortly before an operation's deadline its rank asks every other where it is. Drivers answer
 //! whatever their program is doing, so silence means a stopped process or a lost host.
+//!
+//! Where not all pairs have a link, question and answers are passed on, and one roll call serves
+//! all who need one at about that time. A stopped rank may be the only way to others, so those who
+//! stay silent are then asked directly.
 
 use std::time::{Duration, Instant};
 
@@ -70,6 +74,8 @@ impl Deadline {
 #[derive(Default)]
 pub(super) struct Watchdog {
     last: Option<RollCall>,
+    /// The last roll call whose silent ranks were asked directly.
+    chased: u64,
 }
 
 impl Watchdog {
@@ -84,16 +90,35 @@ impl Watchdog {
     ) -> Option<Error> {
         let deadline = &mut ticket.deadline;
         let time = deadline.roll_call_time().filter(|&time| cx.is_due(time))?;
-        let roll_call = *deadline.roll_call.get_or_insert_with(|| self.roll_call_since(time, cx));
+        let slack = if cx.is_sparse() { deadline.lead() / 4 } else { Duration::ZERO };
+        let since = time.checked_sub(slack).unwrap_or(time);
+        let roll_call = *deadline.roll_call.get_or_insert_with(|| self.roll_call_since(since, cx));
+        if cx.is_sparse() && self.chased < roll_call.id && cx.is_due(roll_call.begun + slack) {
+            self.chased = roll_call.id;
+            for peer in cx.others() {
+                if cx.peers[peer].presence.as_ref().is_none_or(|answer| answer.id < roll_call.id) {
+                    cx.tell(peer, &Message::RollCall { id: roll_call.id });
+                }
+            }
+        }
         // If this process was itself held up, the others still get time to answer.
         let hearing = (deadline.lead() / 2).min(FAIR_HEARING);
         let end = time.checked_add(deadline.lead())?.max(roll_call.begun + hearing);
         cx.is_due(end).then(|| diagnose(ticket, roll_call, awaits, cx))
     }
 
+    /// Takes part in another rank's roll call, and says whether it is news.
+    pub(super) fn join(&mut self, id: u64, cx: &mut Context) -> bool {
+        let is_news = self.last.is_none_or(|last| last.id < id);
+        if is_news {
+            self.last = Some(RollCall { id, begun: cx.now() });
+        }
+        is_news
+    }
+
     fn roll_call_since(&mut self, time: Instant, cx: &mut Context) -> RollCall {
         self.last.filter(|last| last.begun >= time).unwrap_or_else(|| {
-            let id = self.last.map_or(1, |last| last.id + 1);
+            let id = self.last.map_or(1, |last| last.id.saturating_add(1));
             cx.broadcast(&Message::RollCall { id });
             *self.last.insert(RollCall { id, begun: cx.now() })
         })

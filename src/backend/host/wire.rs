@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::election::Ballot;
+use super::peer::Absence;
 use crate::call::{Call, OpKind};
 use crate::element::{ElementType, ReduceOp};
 use crate::error::WireError;
@@ -124,6 +125,9 @@ impl Header {
 }
 
 /// What ranks say on their control sockets.
+///
+/// Where not all pairs have a link, ranks also pass on `Withdraw`, `RollCall`, `Present` and
+/// `Departed` when they first hear them.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Message {
     /// Always first. From here on, the socket ends without a `Goodbye` only if the process does.
@@ -142,6 +146,7 @@ pub(super) enum Message {
     /// Asks a rank that has not entered this collective to promise that it never will.
     Withdraw {
         sequence: u64,
+        by: usize,
     },
     /// Some rank has so promised, because rank `by` cancelled. Every rank passes this on.
     Withdrawn {
@@ -153,6 +158,12 @@ pub(super) enum Message {
     },
     Present(Presence),
     Recovery(Ballot),
+    /// A rank has gone for good. This is for those that have no link to it.
+    Departed {
+        rank: usize,
+        absence: Absence,
+        blame: Option<WireError>,
+    },
 }
 
 /// Why a rank says goodbye.
@@ -168,6 +179,7 @@ pub(crate) enum Leaving {
 /// The answer to a roll call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Presence {
+    pub(super) rank: usize,
     pub(super) id: u64,
     /// The last collective that the rank entered or skipped.
     pub(super) turn: u64,

@@ -11,7 +11,7 @@ use async_ccl::Switch;
 use clap::builder::RangedU64ValueParser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-const TOKEN_VARIABLE: &str = "ASYNC_CCL_TOKEN";
+pub const TOKEN_VARIABLE: &str = "ASYNC_CCL_TOKEN";
 const MAX_TOKEN_FILE: u64 = 64 << 10;
 /// The descriptors that admitted connections leave for the program, and for turning others away.
 const SPARE_DESCRIPTORS: u64 = 64;

@@ -65,7 +65,8 @@ impl Group {
             let rank = members.iter().take_while(|&&member| member != own_rank).count();
             let connected = async {
                 let deadline = settings.connect_deadline();
-                let membership = Roster::new(rank, cards)?.connect(listener, deadline).await?;
+                let membership =
+                    Roster::new(rank, cards, &settings)?.connect(listener, deadline).await?;
                 let mut group = Group::new(membership, device, settings);
                 if is_cluster {
                     group.attach_communicator(None).await?;

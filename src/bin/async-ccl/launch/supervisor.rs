@@ -1,13 +1,14 @@
 //! Starts the ranks, watches them, and decides when and how the job ends.
 
+use std::ffi::OsString;
 use std::io::{self, PipeReader};
 use std::net::Ipv4Addr;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::time::Duration;
-use std::{fmt, future};
+use std::{env, fmt, future};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use async_ccl::TcpStore;
 use rustc_hash::FxHashMap;
 use rustix::process::{Pid, Signal};
@@ -19,6 +20,7 @@ use super::family::{Family, Reaped};
 use super::output::{Output, Sink};
 use super::signals::{self, Signals};
 use super::{Job, exit_code, signal_code};
+use crate::switch::TOKEN_VARIABLE;
 
 /// How long processes get to end by themselves before they are told to. One failure usually makes
 /// the other ranks fail too, and each should have time to say why.
@@ -34,6 +36,7 @@ pub async fn supervise(job: &Job, lifeline: PipeReader) -> Result<ExitCode> {
     let store = TcpStore::serve((Ipv4Addr::LOCALHOST, 0))?;
     let supervisor = Supervisor {
         job,
+        token: token()?,
         signals: Signals::listen()?,
         output: Output::start()?,
         family: KillOnDrop(Family::adopt_orphans()),
@@ -49,8 +52,19 @@ pub async fn supervise(job: &Job, lifeline: PipeReader) -> Result<ExitCode> {
     }
 }
 
+/// The secret that the ranks prove to each other: the user's, or a fresh one.
+fn token() -> Result<OsString> {
+    if let Some(token) = env::var_os(TOKEN_VARIABLE).filter(|token| !token.is_empty()) {
+        return Ok(token);
+    }
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(|cause| anyhow!("cannot make the job's token: {cause}"))?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)).into())
+}
+
 struct Supervisor<'a> {
     job: &'a Job,
+    token: OsString,
     signals: Signals,
     output: Output,
     family: KillOnDrop,
@@ -130,6 +144,7 @@ impl Supervisor<'_> {
             .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
             .env("MASTER_PORT", port.to_string())
             .env("TORCHELASTIC_USE_AGENT_STORE", "True")
+            .env(TOKEN_VARIABLE, &self.token)
             .envs(self.job.variables.get(rank).into_iter().flatten().cloned())
             .stdin(Stdio::null())
             .stdout(stdout_writer)

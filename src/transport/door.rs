@@ -1,34 +1,61 @@
-//! How a connection to a switch begins. Each side proves that it holds the token, which is never
-//! sent.
+//! How a connection to a rank or a switch begins. Each side proves that it holds the job's token,
+//! which is never sent. A job without one has the empty token.
 //!
 //! | From | Bytes |
 //! |---|---|
-//! | the rank | `ACCLRANK`, its protocol version as a `u16`, and 16 random bytes |
-//! | the switch | `ACCLSWCH` and the same of its own. These two steps are alike in all versions |
-//! | the rank | Its [`Purpose`], and the proof of all that so far |
-//! | the switch | Its [`Verdict`], and the proof of all that so far |
+//! | the caller | `ACCLRANK`, its protocol version as a `u16`, and 16 random bytes |
+//! | the host | `ACCLPEER` or `ACCLSWCH`, and the same of its own. This far, all versions are alike |
+//! | the caller | Its [`Purpose`], and the proof of all that so far |
+//! | the host | Its [`Verdict`], and the proof of all that so far |
 //!
-//! A proof is an HMAC-SHA256 under the token. The switch gives none to a stranger, who could
+//! A proof is an HMAC-SHA256 under the token. The host gives none to a stranger, who could
 //! otherwise guess at the token in private.
 
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, io};
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::sleep;
 
 use crate::error::{Error, ErrorKind, Result};
 
 const VERSION: u16 = 1;
 const RANK: [u8; 8] = *b"ACCLRANK";
-const SWITCH: [u8; 8] = *b"ACCLSWCH";
+
+/// How often to dial a host that hangs up during the handshake, as a crowded one does.
+const ATTEMPTS: u32 = 16;
+const PAUSE: Duration = Duration::from_millis(20);
 
 type Proof = [u8; 32];
 
+/// Who answers a door.
+#[derive(Clone, Copy)]
+pub(crate) enum Host {
+    Rank,
+    Switch,
+}
+
+impl Host {
+    fn magic(self) -> [u8; 8] {
+        match self {
+            Self::Rank => *b"ACCLPEER",
+            Self::Switch => *b"ACCLSWCH",
+        }
+    }
+
+    fn impostor(self) -> &'static str {
+        match self {
+            Self::Rank => "another program answered at its address",
+            Self::Switch => "it is not an async-ccl switch",
+        }
+    }
+}
+
 /// The secret of one job.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Token(Arc<str>);
 
 impl Token {
@@ -58,8 +85,8 @@ pub(crate) enum Purpose {
     Store,
     /// It stays silent, and ends when this rank will make no more links.
     Presence(u128),
-    /// The switch answers [`PAIRED`](super::PAIRED) once the peer has come too, and from then on
-    /// passes bytes between them.
+    /// It becomes a part of a link. A switch answers [`PAIRED`](super::relay::PAIRED) once the peer
+    /// has come too, and from then on passes bytes between them.
     Link(Plug),
 }
 
@@ -112,22 +139,46 @@ pub(crate) fn as_refusal(error: &io::Error) -> Option<&Error> {
     error.get_ref()?.downcast_ref()
 }
 
-/// One side of a handshake, with all that has been said in it.
-pub(crate) struct Door<'a> {
-    stream: &'a mut TcpStream,
+/// Repeats `knock` while the host hangs up on it.
+pub(super) async fn until_heard<S, F>(knock: impl Fn() -> F) -> io::Result<S>
+where
+    F: Future<Output = io::Result<S>>,
+{
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
+
+    for attempt in 1..ATTEMPTS {
+        match knock().await {
+            // The last is a Unix socket's way to say that its queue is full.
+            Err(it)
+                if matches!(
+                    it.kind(),
+                    BrokenPipe | ConnectionReset | UnexpectedEof | WouldBlock
+                ) =>
+            {
+                sleep(attempt * PAUSE).await
+            }
+            outcome => return outcome,
+        }
+    }
+    knock().await
+}
+
+/// One side of a handshake, with all that has been said in it. It reads no byte beyond that.
+pub(crate) struct Door<S> {
+    stream: S,
     said: Hmac<Sha256>,
 }
 
-impl<'a> Door<'a> {
-    pub(crate) fn new(stream: &'a mut TcpStream, token: &Token) -> Self {
+impl<S: AsyncRead + AsyncWrite + Unpin> Door<S> {
+    pub(crate) fn new(stream: S, token: &Token) -> Self {
         let said = Hmac::new_from_slice(token.0.as_bytes()).expect("HMAC takes any key");
         Self { stream, said }
     }
 
-    /// The rank's side.
-    pub(super) async fn knock(mut self, purpose: Purpose) -> io::Result<()> {
+    /// The caller's side.
+    pub(super) async fn knock(mut self, host: Host, purpose: Purpose) -> io::Result<S> {
         self.greet(RANK).await?;
-        let version = self.hear_greeting(SWITCH, "it is not an async-ccl switch").await?;
+        let version = self.hear_greeting(host.magic(), host.impostor()).await?;
         if version != VERSION {
             let why =
                 format!("it speaks version {version} of the protocol, and this rank {VERSION}");
@@ -135,7 +186,7 @@ impl<'a> Door<'a> {
         }
         self.prove(&purpose.encode()).await?;
         match self.hear_proven().await? {
-            ([verdict], true) if verdict == Verdict::Admitted as u8 => Ok(()),
+            ([verdict], true) if verdict == Verdict::Admitted as u8 => Ok(self.stream),
             ([verdict], true) if verdict == Verdict::Full as u8 => {
                 Err(refusal(ErrorKind::Unavailable, "it has reached its limit of connections"))
             }
@@ -143,10 +194,10 @@ impl<'a> Door<'a> {
         }
     }
 
-    /// The switch's side, up to the [`verdict`](Self::verdict) for one who holds the token.
-    pub(crate) async fn challenge(&mut self) -> io::Result<Purpose> {
+    /// The host's side, up to the [`verdict`](Self::verdict) for one who holds the token.
+    pub(crate) async fn challenge(&mut self, host: Host) -> io::Result<Purpose> {
         let version = self.hear_greeting(RANK, "it is not an async-ccl rank").await?;
-        self.greet(SWITCH).await?;
+        self.greet(host.magic()).await?;
         if version != VERSION {
             return Err(io::Error::other(format!("it speaks version {version} of the protocol")));
         }
@@ -160,8 +211,8 @@ impl<'a> Door<'a> {
         Purpose::decode(purpose).ok_or_else(|| io::Error::other("its purpose is unknown"))
     }
 
-    pub(crate) async fn verdict(mut self, verdict: Verdict) -> io::Result<()> {
-        self.prove(&[verdict as u8]).await
+    pub(crate) async fn verdict(mut self, verdict: Verdict) -> io::Result<S> {
+        self.prove(&[verdict as u8]).await.map(|()| self.stream)
     }
 
     async fn greet(&mut self, magic: [u8; 8]) -> io::Result<()> {

@@ -5,19 +5,16 @@
 //! be the switch that has. So the switch sends that socket's bytes in *runs*, each after one byte of
 //! length, and vouches for the peer's end with a run of none.
 
-mod door;
-
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::channel::oneshot;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::time::sleep;
 
-pub(crate) use self::door::{Door, Plug, Purpose, Token, Verdict, as_refusal};
+use super::door::{Host, until_heard};
+use super::{Door, Plug, Purpose, Token, as_refusal};
 use crate::runtime;
 
 /// The switch's word to each end of a socket that it has joined.
@@ -26,10 +23,6 @@ pub(crate) const PAIRED: u8 = 0;
 pub(crate) const DESERTED: u8 = 1;
 /// Which of a link's sockets is the control socket.
 pub(crate) const CONTROL: u8 = 0;
-
-/// How often a rank dials a switch that hangs up during the handshake, as a crowded one does.
-const ATTEMPTS: u32 = 16;
-const PAUSE: Duration = Duration::from_millis(20);
 
 /// The way to a job's switch.
 #[derive(Debug)]
@@ -41,24 +34,13 @@ pub(crate) struct Relay {
 impl Relay {
     /// Dials once.
     pub(crate) async fn knock(&self, purpose: Purpose) -> io::Result<TcpStream> {
-        let mut stream = TcpStream::connect(self.address).await?;
+        let stream = TcpStream::connect(self.address).await?;
         stream.set_nodelay(true)?;
-        Door::new(&mut stream, &self.token).knock(purpose).await?;
-        Ok(stream)
+        Door::new(stream, &self.token).knock(Host::Switch, purpose).await
     }
 
     async fn dial(&self, purpose: Purpose) -> io::Result<TcpStream> {
-        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-
-        for attempt in 1..ATTEMPTS {
-            match self.knock(purpose).await {
-                Err(it) if matches!(it.kind(), BrokenPipe | ConnectionReset | UnexpectedEof) => {
-                    sleep(attempt * PAUSE).await
-                }
-                outcome => return outcome,
-            }
-        }
-        self.knock(purpose).await
+        until_heard(|| self.knock(purpose)).await
     }
 
     /// Returns one of a link's sockets, once the peer has dialled for its other end.

@@ -1,4 +1,4 @@
-//! The first bytes on a connection between two ranks.
+//! How two ranks on one host hand each other their shared memory.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -8,50 +8,11 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
+use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-const MAGIC: [u8; 4] = *b"ACCL";
 /// The most descriptors in one message.
 const MAX_FILES: usize = 2;
-
-/// Sent by the rank that dials, and then by the one that accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Hello {
-    pub(super) version: u16,
-    pub(super) group: u128,
-    pub(super) rank: u32,
-    /// Which of a link's sockets this is.
-    pub(super) socket: u8,
-}
-
-impl Hello {
-    pub(super) async fn write(self, stream: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let Self { version, group, rank, socket } = self;
-        let fields = [
-            &MAGIC[..],
-            &version.to_le_bytes(),
-            &group.to_le_bytes(),
-            &rank.to_le_bytes(),
-            &[socket],
-        ];
-        stream.write_all(&fields.concat()).await
-    }
-
-    /// Reads no byte beyond the hello.
-    pub(super) async fn read(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
-        let mut bytes = [0; 27];
-        stream.read_exact(&mut bytes).await?;
-        let mut fields =
-            bytes.strip_prefix(&MAGIC).ok_or_else(|| io::Error::other("not an async-ccl rank"))?;
-        Ok(Self {
-            version: fields.read_u16_le().await?,
-            group: fields.read_u128_le().await?,
-            rank: fields.read_u32_le().await?,
-            socket: fields.read_u8().await?,
-        })
-    }
-}
 
 /// Memory is shared only with processes of this user.
 pub(super) fn check_user(stream: &UnixStream) -> io::Result<()> {

@@ -1,0 +1,114 @@
+//! What one rank knows about another.
+
+use std::fmt;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::wire::{Leaving, Presence};
+use crate::error::Error;
+use crate::transport::{Card, Link};
+
+/// One rank of the group, which may be this one.
+pub(super) struct Peer {
+    pub(super) link: Link,
+    pub(super) reach: Reach,
+    /// Such as `rank 2 (host node7, pid 811)`.
+    pub(super) name: String,
+    /// Whether the link was made on demand, so that the peer may have missed what all were told.
+    pub(super) is_latecomer: bool,
+    /// The same for the ranks of one host.
+    pub(super) host: usize,
+    /// Whether it is on another host, with no switch in between.
+    pub(super) is_far: bool,
+    pub(super) absence: Option<Absence>,
+    /// What others have said of its departure. A link would know better, as data may be on the way.
+    pub(super) rumour: Option<Absence>,
+    /// Whether it has sent [`Ready`](super::wire::Message::Ready).
+    pub(super) is_ready: bool,
+    /// See [`Blame`](super::wire::Message::Blame).
+    pub(super) blame: Option<Error>,
+    /// Its answer to the last roll call that it answered.
+    pub(super) presence: Option<Presence>,
+}
+
+impl Peer {
+    /// The whole group, as `rank` sees it.
+    pub(super) fn all(
+        rank: usize,
+        cards: &[Card],
+        links: Vec<Option<Result<Link, Absence>>>,
+    ) -> Vec<Self> {
+        let mut hosts = vec![0; cards.len()];
+        for (host, ranks) in Card::hosts(cards).into_iter().enumerate() {
+            ranks.into_iter().for_each(|rank| hosts[rank] = host);
+        }
+        let peers = links.into_iter().zip(cards).enumerate().map(|(peer, (link, card))| {
+            let (link, reach, absence) = match link {
+                None => (Link::closed(), Reach::Unlinked, None),
+                Some(Ok(link)) => (link, Reach::Linked, None),
+                Some(Err(absence)) => (Link::closed(), Reach::Linked, Some(absence)),
+            };
+            Self {
+                link,
+                reach,
+                is_latecomer: false,
+                name: card.describe(peer),
+                host: hosts[peer],
+                is_far: hosts[peer] != hosts[rank] && !card.is_relayed_to(&cards[rank]),
+                absence,
+                rumour: None,
+                is_ready: false,
+                blame: None,
+                presence: None,
+            }
+        });
+        peers.collect()
+    }
+}
+
+/// How far making the link to a peer has got.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Reach {
+    Unlinked,
+    Linking,
+    Linked,
+    /// That alone does not show that the peer has exited, but a rumour may yet.
+    Failed {
+        since: Instant,
+        why: String,
+    },
+}
+
+/// Why a peer is no longer there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Absence {
+    /// It said goodbye.
+    Left { how: Leaving, turn: u64 },
+    /// Its process ended.
+    Exited,
+    /// There is no connection, and it may be alive.
+    Unreachable(String),
+}
+
+impl Absence {
+    /// Whether the rank is sure never to act for this group or its successor again.
+    pub(crate) fn is_final(&self) -> bool {
+        !matches!(self, Self::Unreachable(_) | Self::Left { how: Leaving::Recovered, .. })
+    }
+}
+
+impl fmt::Display for Absence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Left { how: Leaving::Closed, .. } => f.write_str("has closed the group"),
+            Self::Left { how: Leaving::Dropped, .. } => f.write_str("has dropped the group"),
+            Self::Left { how: Leaving::Panicked, .. } => f.write_str("has panicked"),
+            Self::Left { how: Leaving::Recovered, .. } => {
+                f.write_str("has moved to a recovered group")
+            }
+            Self::Exited => f.write_str("has exited or was killed"),
+            Self::Unreachable(why) => write!(f, "cannot be reached: {why}"),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! What a rank makes of control messages, and of links that come and go.
+
+use std::io;
+
+use super::{EXPLANATION_TIME, State};
+use crate::backend::host::collectives::Collectives;
+use crate::backend::host::peer::{Absence, Reach};
+use crate::backend::host::wire::{Message, Presence};
+use crate::error::WireError;
+use crate::transport::{Hangup, Link};
+
+impl State {
+    /// Handles what `peer` has said on its control socket.
+    pub(in crate::backend::host) fn hear(&mut self, peer: usize) {
+        let (control, mut messages) = (&mut self.cx.peers[peer].link.control, Vec::new());
+        control.flush();
+        let hangup = control.receive(&mut messages);
+        // The driver may not be the one who listens, and must let go of a socket that has ended.
+        self.cx.driver_is_stale |= hangup.is_some();
+        messages.into_iter().for_each(|message| self.handle(peer, message));
+        match hangup {
+            Some(Hangup::Closed) if self.cx.peers[peer].is_ready => {
+                self.lose(peer, Absence::Exited)
+            }
+            Some(Hangup::Closed) => self.give_up_on(peer, "it gave up while connecting".into()),
+            Some(Hangup::Broken(error)) => self.lose(peer, Absence::Unreachable(error.to_string())),
+            None => {}
+        }
+    }
+
+    pub(in crate::backend::host) fn hear_all(&mut self) {
+        (0..self.cx.contacts.len()).for_each(|index| self.hear(self.cx.contacts[index]));
+    }
+
+    fn handle(&mut self, peer: usize, message: Message) {
+        match message {
+            Message::Withdraw { by: rank, .. }
+            | Message::Withdrawn { by: rank, .. }
+            | Message::Present(Presence { rank, .. })
+            | Message::Departed { rank, .. }
+                if rank >= self.cx.peers.len() =>
+            {
+                self.fail(self.cx.garbled(peer))
+            }
+            Message::Ready => self.cx.peers[peer].is_ready = true,
+            Message::Abort(cause) => {
+                // What the peer finished before it failed should not fail here for want of a look.
+                self.attempt(|state| state.advance().map(drop));
+                self.fail(cause.into());
+            }
+            Message::Blame(cause) => self.cx.peers[peer].blame = cause.map(Into::into),
+            Message::Goodbye { how, turn } => self.lose(peer, Absence::Left { how, turn }),
+            Message::Withdraw { sequence, by } => self.attempt(|state| {
+                state.collectives.consider_withdrawing(sequence, by, &mut state.cx)
+            }),
+            Message::Withdrawn { sequence, by } => {
+                self.attempt(|state| state.collectives.withdraw(sequence, by, &mut state.cx))
+            }
+            Message::RollCall { id } => self.answer_roll_call(peer, id),
+            Message::Present(presence) => self.note_presence(presence),
+            Message::Recovery(ballot) => self.election.hear(peer, ballot),
+            Message::Departed { rank, absence, blame } => self.note_rumour(rank, absence, blame),
+        }
+    }
+
+    fn presence(&mut self, id: u64) -> Message {
+        let Collectives { turn, called, .. } = self.collectives;
+        let busy = self.collectives.entered().is_some();
+        let last_call = self.cx.last_call.map(|(kind, sequence)| format!("{kind} #{sequence}"));
+        Message::Present(Presence { rank: self.cx.rank, id, turn, busy, called, last_call })
+    }
+
+    fn answer_roll_call(&mut self, peer: usize, id: u64) {
+        let presence = self.presence(id);
+        if !self.cx.is_sparse() {
+            return self.cx.tell(peer, &presence);
+        }
+        if self.watchdog.join(id, &mut self.cx) {
+            self.cx.broadcast(&Message::RollCall { id });
+        }
+        // The rank that began it hears it back from its neighbours, and answers like any other.
+        if self.last_answered < id {
+            (self.last_answered, self.answered) = (id, Some(self.collectives.turn));
+            self.cx.broadcast(&presence);
+        } else if self.cx.peers[peer].is_latecomer {
+            self.cx.tell(peer, &presence);
+        }
+    }
+
+    /// Ranks that get no greeting from this one cannot see that it has moved on since it answered.
+    #[cold]
+    pub(super) fn correct_answer(&mut self) {
+        if self.answered.take_if(|turn| *turn < self.collectives.turn).is_some() {
+            let presence = self.presence(self.last_answered);
+            self.cx.broadcast(&presence);
+        }
+    }
+
+    fn note_presence(&mut self, presence: Presence) {
+        let (rank, age) = (presence.rank, |presence: &Presence| (presence.id, presence.turn));
+        let known = self.cx.peers[rank].presence.as_ref();
+        if rank != self.cx.rank && known.is_none_or(|known| age(known) < age(&presence)) {
+            self.cx.peers[rank].presence = Some(presence.clone());
+            self.cx.relay(&Message::Present(presence));
+        }
+    }
+
+    fn note_rumour(&mut self, rank: usize, absence: Absence, blame: Option<WireError>) {
+        let peer = &mut self.cx.peers[rank];
+        if rank == self.cx.rank || peer.rumour.is_some() {
+            return;
+        }
+        if !peer.is_ready {
+            peer.blame = blame.map(Into::into);
+        }
+        let is_believed = matches!(peer.reach, Reach::Unlinked | Reach::Failed { .. });
+        self.spread(rank, absence.clone());
+        if is_believed {
+            self.lose(rank, absence);
+        }
+    }
+
+    /// Passes on, once, that `rank` has gone for good.
+    fn spread(&mut self, rank: usize, absence: Absence) {
+        let peer = &mut self.cx.peers[rank];
+        // One that has helped to form another group still counts in an election, as only those
+        // who heard its decision know.
+        if peer.rumour.replace(absence.clone()).is_none() && !self.election.has_decided(rank) {
+            let blame = peer.blame.as_ref().map(Into::into);
+            self.cx.relay(&Message::Departed { rank, absence, blame });
+        }
+    }
+
+    /// A peer's absence fails nothing by itself: what it delivered can still be read.
+    fn lose(&mut self, rank: usize, absence: Absence) {
+        let peer = &mut self.cx.peers[rank];
+        if peer.absence.is_some() {
+            return;
+        }
+        peer.link.end_output();
+        if matches!(absence, Absence::Unreachable(_)) {
+            // Its lanes may never end, and it may still be reading.
+            peer.link.cut();
+        }
+        peer.absence = Some(absence.clone());
+        self.has_absences = true;
+        if absence.is_final() {
+            self.spread(rank, absence);
+        }
+    }
+
+    /// Takes a link that was asked for, or the reason why there is none.
+    pub(in crate::backend::host) fn add_link(&mut self, rank: usize, link: io::Result<Link>) {
+        let (blame, peer) = (self.cx.blame.as_ref().map(Into::into), &mut self.cx.peers[rank]);
+        match link {
+            _ if self.has_left => {}
+            Ok(link) => {
+                peer.link.complete(link, self.is_paused);
+                (peer.reach, peer.is_latecomer) = (Reach::Linked, true);
+                self.cx.tell(rank, &Message::Blame(blame));
+                if let Some(cause) = &self.failure {
+                    self.cx.tell(rank, &Message::Abort(cause.into()));
+                }
+            }
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                let why =
+                    format!("rank {} has run out of descriptors (raise `ulimit -n`)", self.cx.rank);
+                self.give_up_on(rank, why);
+            }
+            Err(cause) => self.give_up_on(rank, cause.to_string()),
+        }
+    }
+
+    /// Handles a link that never came into use.
+    fn give_up_on(&mut self, rank: usize, why: String) {
+        if !self.cx.is_sparse() {
+            return self.lose(rank, Absence::Unreachable(why));
+        }
+        let since = self.cx.now();
+        let peer = &mut self.cx.peers[rank];
+        peer.link.cut();
+        peer.reach = Reach::Failed { since, why };
+        match peer.rumour.clone() {
+            Some(absence) => self.lose(rank, absence),
+            None => self.cx.wake_at(since + EXPLANATION_TIME),
+        }
+    }
+
+    /// Stops waiting for rumours that explain failed links.
+    pub(super) fn check_failed_links(&mut self) {
+        for index in 0..self.cx.contacts.len() {
+            let rank = self.cx.contacts[index];
+            if let Reach::Failed { since, why } = self.cx.peers[rank].reach.clone()
+                && self.cx.is_due(since + EXPLANATION_TIME)
+            {
+                self.lose(rank, Absence::Unreachable(why));
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Makes the links that an engine asks for, and tells it of those that peers ask for.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::channel::mpsc;
+use tokio::time::{Instant, sleep};
+
+use super::Engine;
+use crate::transport::{Arrival, Porch};
+
+/// How long one link may take.
+const CONNECT_TIME: Duration = Duration::from_secs(60);
+/// How long to wait before accepting again, when the process is out of descriptors.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// Runs until the engine drops its end of `requests`.
+///
+/// A caller is answered only at the engine's request. So a peer never holds a link, and sends data
+/// on it, while the engine would believe a rumour that it has gone.
+pub(super) async fn serve(
+    engine: Arc<Engine>,
+    mut porch: Porch,
+    mut requests: mpsc::UnboundedReceiver<usize>,
+) {
+    porch.callers().for_each(|peer| engine.expect_link(peer));
+    loop {
+        tokio::select! {
+            request = requests.next() => match request {
+                Some(peer) => porch.summon(peer, Instant::now() + CONNECT_TIME),
+                None => return,
+            },
+            arrival = porch.next() => match arrival {
+                Ok(Arrival::Caller(peer)) => engine.expect_link(peer),
+                Ok(Arrival::Link(peer, link)) => engine.add_link(peer, *link),
+                Err(cause) => {
+                    tracing::warn!("cannot accept a connection from another rank: {cause}");
+                    sleep(PAUSE).await;
+                }
+            },
+        }
+    }
+}

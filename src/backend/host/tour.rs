@@ -1,0 +1,198 @@
+//! Runs one collective: as one exchange among all ranks, or stage by stage along its route.
+
+use super::context::{Context, Ticket};
+use super::exchange::{Entered, Exchange, Step};
+use crate::call::Shape;
+use crate::error::Result;
+use crate::memory::{self, Owner, Region};
+use crate::plan::{Layout, Plan, Route, Seat, Stage};
+use crate::sched::Damage;
+
+/// The progress of the collective that this rank has entered. It is reused for the next.
+pub(super) struct Tour {
+    exchange: Exchange,
+    /// `None` in a group that is one team.
+    stages: Option<Box<Stages>>,
+}
+
+struct Stages {
+    route: Route,
+    /// `None` after the last.
+    current: Option<Stage>,
+    /// Whether all ranks are known to have made the same call.
+    is_agreed: bool,
+    /// No peer writes to it, and what one reads after a failure is not trusted.
+    scratch: (Region, Owner),
+    piece: usize,
+}
+
+impl Tour {
+    pub(super) fn new(layout: Layout, seat: Option<Seat>) -> Self {
+        let stages = seat.map(|seat| Stages {
+            route: Route::new(seat, layout),
+            current: None,
+            is_agreed: false,
+            scratch: (Region::EMPTY, Box::new(())),
+            piece: layout.piece,
+        });
+        Self { exchange: Exchange::new(layout.piece), stages: stages.map(Box::new) }
+    }
+
+    /// Whether every collective is one exchange among all ranks.
+    #[inline]
+    pub(super) fn is_direct(&self) -> bool {
+        self.stages.is_none()
+    }
+
+    /// `greeted` of the other ranks have this one's greeting already. An error fails the group.
+    #[inline]
+    pub(super) fn begin(
+        &mut self,
+        ticket: &Ticket,
+        plan: &Plan,
+        greeted: usize,
+        cx: &mut Context,
+    ) -> Result<()> {
+        match &mut self.stages {
+            Some(stages) => stages.begin(&mut self.exchange, ticket, plan, cx),
+            None => {
+                let op = Entered { ticket, plan, scratch: Region::EMPTY };
+                self.exchange.begin(op, 0..cx.peers.len(), greeted);
+                Ok(())
+            }
+        }
+    }
+
+    /// Does a bounded amount of work. An error fails the group.
+    #[inline]
+    pub(super) fn step(&mut self, ticket: &Ticket, plan: &Plan, cx: &mut Context) -> Result<Step> {
+        match &mut self.stages {
+            Some(stages) => stages.step(&mut self.exchange, ticket, plan, cx),
+            None => self.exchange.step(Entered { ticket, plan, scratch: Region::EMPTY }, cx),
+        }
+    }
+
+    /// Whether all ranks are known to have made the same call. Until then, no result is written.
+    pub(super) fn is_agreed(&self) -> bool {
+        self.stages.as_ref().map_or(self.exchange.is_agreed, |stages| stages.is_agreed)
+    }
+
+    /// Whether the calls seen so far may differ, while others are still to come.
+    #[inline]
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.exchange.is_doubtful && !self.exchange.is_agreed
+    }
+
+    /// Compares the calls that are known so far.
+    pub(super) fn compare_calls(&self, ticket: &Ticket, cx: &Context) -> Result<()> {
+        self.exchange.compare_calls(ticket, cx)
+    }
+
+    /// Whether `rank` is known to have entered.
+    pub(super) fn has_heard_from(&self, rank: usize) -> bool {
+        self.is_agreed() || self.exchange.has_heard_from(rank)
+    }
+
+    /// The ranks whose greetings this one is waiting for.
+    pub(super) fn unheard(&self) -> Vec<usize> {
+        let mut ranks = Vec::from_iter(self.exchange.unheard());
+        ranks.sort_unstable();
+        ranks
+    }
+
+    /// Whether a stalled collective waits for something that the absent `rank` will never do.
+    pub(super) fn is_stranded_by(&self, rank: usize, whole: &Plan, cx: &mut Context) -> bool {
+        match self.stages.as_ref().map(|stages| &stages.current) {
+            None => self.exchange.is_stranded_by(rank, whole, cx),
+            Some(Some(Stage::Meet { plan, .. })) => self.exchange.is_stranded_by(rank, plan, cx),
+            // No rank finishes before this one has confirmed that its data have landed.
+            Some(Some(Stage::Land)) => true,
+            Some(_) => false,
+        }
+    }
+
+    /// What has become of the result, now that every link is revoked.
+    pub(super) fn damage(&self, cx: &Context) -> Damage {
+        match &self.stages {
+            Some(stages) if !stages.is_agreed => Damage::NONE,
+            stages => self.exchange.damage(stages.is_some(), cx),
+        }
+    }
+}
+
+impl Stages {
+    fn begin(
+        &mut self,
+        exchange: &mut Exchange,
+        ticket: &Ticket,
+        whole: &Plan,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let shape = ticket.note.as_ref().map(|note| &note.shape);
+        self.route.begin(&ticket.call, whole, matches!(shape, Some(Shape::Pairs { .. })));
+        self.is_agreed = false;
+        self.enter_next(exchange, ticket, whole, cx);
+        if self.scratch.0.len() < self.route.scratch() {
+            self.scratch = memory::zeros::<u8>(self.route.scratch().next_power_of_two())?;
+        }
+        Ok(())
+    }
+
+    fn enter_next(
+        &mut self,
+        exchange: &mut Exchange,
+        ticket: &Ticket,
+        whole: &Plan,
+        cx: &mut Context,
+    ) {
+        self.current = self.route.next(whole);
+        match &mut self.current {
+            Some(Stage::Meet { team, plan, .. }) => {
+                let team = team.iter().copied();
+                team.clone().for_each(|peer| cx.reach(peer));
+                exchange.begin(Entered { ticket, plan, scratch: self.scratch.0 }, team, 0);
+            }
+            // They are taken from the end.
+            Some(Stage::Copy(pairs)) => pairs.reverse(),
+            _ => {}
+        }
+    }
+
+    fn step(
+        &mut self,
+        exchange: &mut Exchange,
+        ticket: &Ticket,
+        whole: &Plan,
+        cx: &mut Context,
+    ) -> Result<Step> {
+        let op = Entered { ticket, plan: whole, scratch: self.scratch.0 };
+        let step = match &mut self.current {
+            Some(Stage::Meet { plan, settles, .. }) => {
+                let step = exchange.step(Entered { plan, ..op }, cx)?;
+                if exchange.is_agreed && std::mem::take(settles) {
+                    self.is_agreed = true;
+                    ticket.cargo.iter().for_each(|cargo| cargo.clear());
+                }
+                step
+            }
+            Some(Stage::Copy(pairs)) => {
+                let mut copied = 0;
+                while copied < self.piece
+                    && let Some((from, to)) = pairs.pop()
+                {
+                    // SAFETY: the task is ready, the spans are disjoint, and nothing is on loan.
+                    unsafe { op.region(to).copy_from(op.region(from)) };
+                    copied += to.len;
+                }
+                if pairs.is_empty() { Step::Done } else { Step::Moved }
+            }
+            Some(Stage::Land) if !ticket.has_landed() => Step::Stalled,
+            Some(Stage::Land) | None => Step::Done,
+        };
+        if step != Step::Done {
+            return Ok(step);
+        }
+        self.enter_next(exchange, ticket, whole, cx);
+        Ok(if self.current.is_some() { Step::Moved } else { Step::Done })
+    }
+}

@@ -1,0 +1,244 @@
+//! Routes in simulation, for up to 4,096 ranks.
+
+use crate::call::{Call, OpKind};
+use crate::plan::simulation::{Rank, fold, input, simulate, span};
+use crate::plan::{GRAIN, Layout, Parts, Plan, Route, Span, Tree};
+
+/// The ranks of each host.
+struct Cluster(Vec<Vec<usize>>);
+
+impl Cluster {
+    fn of(sizes: impl IntoIterator<Item = usize>) -> Self {
+        let mut ranks = 0..;
+        Self(sizes.into_iter().map(|size| ranks.by_ref().take(size).collect()).collect())
+    }
+
+    fn even(hosts: usize, each: usize) -> Self {
+        Self::of(vec![each; hosts])
+    }
+
+    /// Hosts of 1 to `most` ranks, whose numbers are strewn about.
+    fn uneven(size: usize, most: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(size as u64);
+        let (mut ranks, mut hosts) = (Vec::from_iter(0..size), Vec::new());
+        rng.shuffle(&mut ranks);
+        while !ranks.is_empty() {
+            hosts.push(ranks.split_off(ranks.len().saturating_sub(rng.usize(1..=most))));
+        }
+        Self(hosts)
+    }
+
+    fn size(&self) -> usize {
+        self.0.iter().map(Vec::len).sum()
+    }
+
+    /// Every rank with its call begun, `cells[0]` cells of input and `cells[1]` of output.
+    fn enter(
+        &self,
+        (kind, root): (OpKind, Option<usize>),
+        cells: impl Fn(usize) -> [usize; 2],
+        plan: impl Fn(usize, Layout) -> Plan,
+    ) -> Vec<Rank> {
+        let tree = Tree::new(&self.0).unwrap();
+        let (layout, call) = (Layout::new(self.size(), tree.widest(), true), Call::new(kind));
+        Vec::from_iter((0..layout.size).map(|rank| {
+            let (whole, mut route) = (plan(rank, layout), Route::new(tree.seat(rank), layout));
+            route.begin(&Call { rank: root, ..call }, &whole, false);
+            let [inputs, outputs] = cells(rank);
+            let memory = [(0..inputs).map(|cell| input(rank, cell)).collect(), vec![0; outputs]];
+            Rank::new(whole, Some(route), memory)
+        }))
+    }
+
+    /// In place on even ranks.
+    fn all_reduce(&self, len: usize) -> Vec<Rank> {
+        let plan = |rank, layout| Plan::all_reduce(rank, layout, span(0, len), span(rank % 2, len));
+        self.enter((OpKind::AllReduce, None), |rank| [len, len * (rank % 2)], plan)
+    }
+}
+
+#[track_caller]
+fn finish(mut ranks: Vec<Rank>) -> Vec<Rank> {
+    assert!(simulate(&mut ranks, None), "deadlock with {} ranks", ranks.len());
+    ranks
+}
+
+fn small() -> Vec<Cluster> {
+    let even = [(4, 2), (9, 1), (11, 3), (1, 17), (1, 64), (67, 1), (2, 40)];
+    let uneven = [(5, 3), (13, 4), (97, 20), (131, 2)];
+    let even = even.into_iter().map(|(hosts, each)| Cluster::even(hosts, each));
+    let uneven = uneven.into_iter().map(|(size, most)| Cluster::uneven(size, most));
+    even.chain(uneven).chain([Cluster::of([2, 1]), Cluster::of([3, 8, 5, 3])]).collect()
+}
+
+/// 509 and 4,093 are primes.
+fn large() -> [Cluster; 4] {
+    [Cluster::even(512, 8), Cluster::even(509, 8), Cluster::even(4093, 1), Cluster::uneven(4093, 8)]
+}
+
+fn has_the_sums(size: usize, result: &[u64], offset: usize) -> bool {
+    let sum = |cell| fold((0..size).map(|rank| input(rank, offset + cell)));
+    result.iter().enumerate().all(|(cell, &value)| value as u32 == sum(cell) as u32)
+}
+
+#[test]
+fn all_reduce_gives_every_rank_the_same_bits_whatever_the_length() {
+    let lengths = |cluster| (cluster, &[20_001, 257, 256, 1, 0][..]);
+    let fewer = |cluster| (cluster, &[1031, 3][..]);
+    for (cluster, lengths) in small().into_iter().map(lengths).chain(large().map(fewer)) {
+        let mut longest = None;
+        for &len in lengths {
+            let ranks = finish(cluster.all_reduce(len));
+            let want = &longest.get_or_insert_with(|| ranks[0].memory[0].clone())[..len];
+            assert!(has_the_sums(cluster.size(), want, 0), "{} ranks", cluster.size());
+            for (number, rank) in ranks.iter().enumerate() {
+                assert!(rank.memory[number % 2] == want, "rank {number} of {}", cluster.size());
+            }
+        }
+    }
+}
+
+#[test]
+fn broadcast_and_reduce_work_from_any_root() {
+    let cases =
+        small().into_iter().map(|cluster| (cluster, 3000)).chain(large().map(|it| (it, 70)));
+    // The last case takes two laps.
+    for (cluster, len) in cases.chain([(Cluster::of([3, 2]), 140_000)]) {
+        let size = cluster.size();
+        let folded = finish(cluster.all_reduce(len)).swap_remove(0).memory;
+        for root in (0..size).rev().step_by(size / 5 + 1) {
+            let only_at = |here: bool, data| if here { data } else { Span::EMPTY };
+            let ranks = finish(cluster.enter(
+                (OpKind::Broadcast, Some(root)),
+                |_| [len; 2],
+                |rank, layout| {
+                    let from = Parts::Same(only_at(rank == root, span(0, len)));
+                    Plan::exchange(rank, layout, from, Parts::Only(root, span(1, len)))
+                },
+            ));
+            assert!(ranks.iter().all(|rank| rank.memory[1] == ranks[root].memory[0]));
+
+            let ranks = finish(cluster.enter(
+                (OpKind::Reduce, Some(root)),
+                |_| [len, 0],
+                |rank, layout| {
+                    let into = only_at(rank == root, span(0, len));
+                    Plan::reduce(rank, layout, Parts::Only(root, span(0, len)), into)
+                },
+            ));
+            assert!(ranks[root].memory[0] == folded[0], "root {root} of {size}");
+            for (number, rank) in ranks.iter().enumerate().filter(|&(number, _)| number != root) {
+                assert!(
+                    rank.memory[0].iter().copied().eq((0..len).map(|cell| input(number, cell)))
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn all_gather_and_reduce_scatter_put_every_block_in_its_place() {
+    let cases = small().into_iter().map(|cluster| (cluster, 30));
+    let more = [(Cluster::of([3, 2]), 30_000), (Cluster::uneven(4093, 8), 1)];
+    for (cluster, each) in cases.chain(more) {
+        let size = cluster.size();
+        // Every third rank contributes less.
+        let count = |rank: usize| each - usize::from(rank % 3 == 2);
+        let slot = |rank: usize| Span { start: rank * each * GRAIN, ..span(1, count(rank)) };
+        let ranks = finish(cluster.enter(
+            (OpKind::AllGather, None),
+            |_| [each, size * each],
+            |rank, layout| {
+                let to = Parts::Listed((0..size).map(slot).collect());
+                Plan::exchange(rank, layout, Parts::Same(span(0, count(rank))), to)
+            },
+        ));
+        let cell = |at| if at % each < count(at / each) { input(at / each, at % each) } else { 0 };
+        let want = Vec::from_iter((0..size * each).map(cell));
+        assert!(ranks.into_iter().all(|rank| rank.memory[1] == want), "{size} ranks");
+
+        let ranks = finish(cluster.enter(
+            (OpKind::ReduceScatter, None),
+            |_| [size * each, each],
+            |rank, layout| {
+                Plan::reduce(rank, layout, Parts::Consecutive(span(0, each)), span(1, each))
+            },
+        ));
+        for (number, rank) in ranks.iter().enumerate() {
+            assert!(has_the_sums(size, &rank.memory[1], number * each), "rank {number} of {size}");
+        }
+    }
+}
+
+#[test]
+fn data_for_one_pair_go_straight_there() {
+    for cluster in small() {
+        let (size, root) = (cluster.size(), cluster.size() / 2);
+        let blocks = |buffer| Parts::Consecutive(span(buffer, 1));
+        let ranks = finish(cluster.enter(
+            (OpKind::AllToAll, None),
+            |_| [size; 2],
+            |rank, layout| Plan::exchange(rank, layout, blocks(0), blocks(1)),
+        ));
+        for (number, rank) in ranks.iter().enumerate() {
+            assert!(rank.memory[1].iter().copied().eq((0..size).map(|peer| input(peer, number))));
+        }
+
+        let ranks = finish(cluster.enter(
+            (OpKind::Scatter, Some(root)),
+            |_| [size, 1],
+            |rank, layout| {
+                let from = if rank == root { blocks(0) } else { Parts::NONE };
+                Plan::exchange(rank, layout, from, Parts::Only(root, span(1, 1)))
+            },
+        ));
+        let tree = Tree::new(&cluster.0).unwrap();
+        for (number, rank) in ranks.iter().enumerate() {
+            assert_eq!(rank.memory[1], [input(root, number)]);
+            let is_needed =
+                |&peer: &usize| peer == root || tree.seat(number).neighbours().any(|it| it == peer);
+            assert!(number == root || rank.peers.iter().all(is_needed));
+        }
+    }
+}
+
+#[test]
+fn no_rank_goes_ahead_while_one_is_absent() {
+    for cluster in small() {
+        for absent in (0..cluster.size()).step_by(cluster.size() / 9 + 1) {
+            let escort = cluster.enter((OpKind::AllReduce, None), |_| [0; 2], Plan::escort);
+            for mut ranks in [cluster.all_reduce(1), cluster.all_reduce(300), escort] {
+                assert!(!simulate(&mut ranks, Some(absent)));
+                assert!(!ranks.iter().any(|rank| rank.is_settled));
+            }
+        }
+    }
+}
+
+/// With `--nocapture`, this prints the table in `docs/clusters.md`.
+#[test]
+fn traffic_is_optimal_and_rounds_and_links_grow_as_the_logarithm() {
+    let powers = [(4, 2), (8, 8), (64, 8), (512, 8), (4096, 1)]
+        .map(|(hosts, each)| Cluster::even(hosts, each));
+    let others = [Cluster::even(509, 8), Cluster::even(4093, 1), Cluster::uneven(4093, 8)];
+    for cluster in powers.into_iter().chain(others) {
+        let (size, len) = (cluster.size(), 4096);
+        let [small, large] = [1, len].map(|len| finish(cluster.all_reduce(len)));
+        let most =
+            |ranks: &[Rank], count: fn(&Rank) -> usize| ranks.iter().map(count).max().unwrap();
+        let rounds = [&small, &large].map(|ranks| most(ranks, |rank| rank.rounds));
+        let links = most(&large, |rank| rank.peers.len());
+        let optimal = (2 * (size - 1) * len * GRAIN) as f64 / size as f64;
+        let traffic = most(&large, |rank| rank.traffic) as f64 / optimal;
+        println!(
+            "| {size} | {} | {links} | {} | {} | {traffic:.2} |",
+            cluster.0.len(),
+            rounds[0],
+            rounds[1]
+        );
+
+        let levels = 1 + (cluster.0.len() as f64).log(8.0).ceil() as usize;
+        assert!(links <= 7 * levels && rounds[0] <= 2 * levels && rounds[1] <= 12 * levels);
+        assert!(traffic <= 1.1 || !size.is_power_of_two(), "{traffic} with {size} ranks");
+    }
+}

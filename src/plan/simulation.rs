@@ -1,0 +1,203 @@
+//! Runs plans and routes in random orders, with room for one frame per link and loans read as late
+//! as possible. A cell of the simulated memory stands for [`GRAIN`] bytes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{GRAIN, Plan, Round, Route, Span, Stage};
+
+/// Two buffers and the scratch.
+pub(super) type Memory = [Vec<u64>; 3];
+
+pub(super) fn span(buffer: usize, cells: usize) -> Span {
+    Span { buffer, start: 0, len: cells * GRAIN }
+}
+
+pub(super) fn input(rank: usize, cell: usize) -> u64 {
+    let mixed = ((rank as u64 + 1) << 32 | cell as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    mixed ^ mixed >> 29
+}
+
+/// The low half is the sum, and the high half shows in which order it was taken.
+pub(super) fn fold(values: impl Iterator<Item = u64>) -> u64 {
+    let step = |all: u64, next: u64| {
+        let order =
+            ((all >> 32) as u32).rotate_left(5).wrapping_mul(1_000_003) ^ (next >> 32) as u32;
+        u64::from(order) << 32 | u64::from((all as u32).wrapping_add(next as u32))
+    };
+    values.reduce(step).unwrap()
+}
+
+fn locate(span: Span) -> (usize, Range<usize>) {
+    (span.buffer.min(2), span.start / GRAIN..(span.start + span.len) / GRAIN)
+}
+
+pub(super) struct Rank {
+    pub(super) memory: Memory,
+    /// Bytes sent.
+    pub(super) traffic: usize,
+    /// Rounds taken, over all stages.
+    pub(super) rounds: usize,
+    pub(super) peers: FxHashSet<usize>,
+    /// Whether it believes that all ranks have entered.
+    pub(super) is_settled: bool,
+    whole: Plan,
+    route: Option<Route>,
+    meeting: Option<Meeting>,
+}
+
+struct Meeting {
+    team: Arc<[usize]>,
+    plan: Plan,
+    settles: bool,
+    sent: Vec<usize>,
+    taken: usize,
+}
+
+impl Meeting {
+    fn new(team: Arc<[usize]>, plan: Plan, settles: bool) -> Self {
+        Self { sent: vec![0; team.len()], taken: 0, team, plan, settles }
+    }
+}
+
+impl Rank {
+    /// One that follows `route`, or without one runs `whole` among all ranks.
+    pub(super) fn new(whole: Plan, route: Option<Route>, [input, output]: [Vec<u64>; 2]) -> Self {
+        let scratch = vec![0; route.as_ref().map_or(0, Route::scratch) / GRAIN];
+        let direct = || Meeting::new((0..whole.size).collect(), whole.clone(), true);
+        let meeting = route.is_none().then(direct);
+        let (memory, peers) = ([input, output, scratch], FxHashSet::default());
+        Self { memory, traffic: 0, rounds: 0, peers, is_settled: false, whole, route, meeting }
+    }
+
+    fn read(&self, span: Span) -> Vec<u64> {
+        let (buffer, cells) = locate(span);
+        self.memory[buffer].get(cells).filter(|_| span.len > 0).unwrap_or_default().to_vec()
+    }
+
+    fn write(&mut self, span: Span, data: &[u64]) {
+        assert!(self.is_settled || span.buffer == Span::SCRATCH, "a result was written too soon");
+        let (buffer, cells) = locate(span);
+        self.memory[buffer][cells].copy_from_slice(data);
+    }
+
+    /// Moves on to the next meeting, and says whether there is one.
+    fn go_on(&mut self) -> bool {
+        while self.meeting.is_none() {
+            match self.route.as_mut().and_then(|route| route.next(&self.whole)) {
+                None => return false,
+                Some(Stage::Land) => assert!(self.is_settled),
+                Some(Stage::Copy(pairs)) => {
+                    pairs.into_iter().for_each(|(from, to)| self.write(to, &self.read(from)))
+                }
+                Some(Stage::Meet { team, plan, settles }) => {
+                    self.meeting = Some(Meeting::new(team, plan, settles))
+                }
+            }
+        }
+        true
+    }
+}
+
+enum Frame {
+    Copied(Vec<u64>),
+    Lent(Span),
+}
+
+struct World<'a> {
+    ranks: &'a mut [Rank],
+    links: FxHashMap<(usize, usize), Frame>,
+    rng: Rng,
+}
+
+/// Runs all ranks but `absent` until none can move. Returns whether all of them have finished.
+pub(super) fn simulate(ranks: &mut [Rank], absent: Option<usize>) -> bool {
+    let mut running = Vec::from_iter((0..ranks.len()).filter(|&rank| Some(rank) != absent));
+    let rng = Rng::with_seed((ranks.len() + ranks[0].memory[0].len()) as u64);
+    let mut world = World { ranks, links: FxHashMap::default(), rng };
+    loop {
+        running.retain(|&rank| world.ranks[rank].go_on());
+        world.rng.shuffle(&mut running);
+        if running.iter().filter(|&&rank| world.step(rank)).count() == 0 {
+            assert!(!running.is_empty() || world.links.is_empty(), "a frame was never taken");
+            return running.is_empty();
+        }
+    }
+}
+
+impl World<'_> {
+    fn step(&mut self, me: usize) -> bool {
+        let mut meeting = self.ranks[me].meeting.take().unwrap();
+        let moved = self.send(me, &mut meeting) | self.take(me, &mut meeting);
+        let is_lent = |&peer: &usize| matches!(self.links.get(&(me, peer)), Some(Frame::Lent(_)));
+        let is_over = meeting.taken == meeting.plan.rounds() && !meeting.team.iter().any(is_lent);
+        self.ranks[me].meeting = Some(meeting).filter(|_| !is_over);
+        moved || is_over
+    }
+
+    fn send(&mut self, me: usize, Meeting { team, plan, sent, taken, .. }: &mut Meeting) -> bool {
+        let (rank, mut moved) = (&mut self.ranks[me], false);
+        for (at, &peer) in team.iter().enumerate().filter(|&(_, &peer)| peer != me) {
+            let (round, piece) = (sent[at], plan.sends(sent[at], at));
+            let has_frame = plan.is_roll_call(round) || piece.len > 0;
+            if round == plan.rounds()
+                || plan.needs(round) > *taken
+                || (has_frame && self.links.contains_key(&(me, peer)))
+            {
+                continue;
+            }
+            if has_frame {
+                let frame = match plan.may_lend() && piece.len > 0 && self.rng.bool() {
+                    true => Frame::Lent(piece),
+                    false => Frame::Copied(rank.read(piece)),
+                };
+                self.links.insert((me, peer), frame);
+                rank.peers.insert(peer);
+            }
+            rank.traffic += piece.len;
+            sent[at] += 1;
+            moved = true;
+        }
+        moved
+    }
+
+    fn take(&mut self, me: usize, meeting: &mut Meeting) -> bool {
+        let Meeting { team, plan, sent, taken, settles } = meeting;
+        let round = *taken;
+        let has_frame = |at: usize| plan.is_roll_call(round) || plan.takes(round, at).len > 0;
+        let is_ready = |(at, &peer): (usize, &usize)| {
+            peer == me
+                || (sent[at] > round && (!has_frame(at) || self.links.contains_key(&(peer, me))))
+        };
+        if round == plan.rounds() || !team.iter().enumerate().all(is_ready) {
+            return false;
+        }
+        self.ranks[me].is_settled |= *settles;
+
+        let mut pieces = Vec::new();
+        for (at, &peer) in team.iter().enumerate().filter(|&(at, _)| has_frame(at)) {
+            let target = plan.takes(round, at);
+            let data = match self.links.remove(&(peer, me)) {
+                Some(Frame::Copied(data)) => data,
+                Some(Frame::Lent(span)) => self.ranks[peer].read(span),
+                None if target.len == 0 => continue,
+                None => self.ranks[me].read(plan.sends(round, at)),
+            };
+            assert_eq!(data.len() * GRAIN, target.len, "rank {peer} sent {me} the wrong length");
+            pieces.extend((target.len > 0).then_some((target, data)));
+        }
+        match (plan.round(round), pieces.first()) {
+            (Round::Reduce, Some((target, first))) => {
+                let folded = |cell| fold(pieces.iter().map(|(_, data)| data[cell]));
+                self.ranks[me].write(*target, &Vec::from_iter((0..first.len()).map(folded)));
+            }
+            _ => pieces.iter().for_each(|(target, data)| self.ranks[me].write(*target, data)),
+        }
+        self.ranks[me].rounds += 1;
+        *taken += 1;
+        true
+    }
+}

@@ -1,0 +1,242 @@
+//! How a group is cut into small teams.
+//!
+//! The ranks of a host form a *cell*. The first few ranks of every cell are its *rails*: as many as
+//! the smallest cell has. The next level consists of the first rails of all cells, and apart from
+//! them the second rails, and so on. Each of those rows is cut into cells again, until one is left.
+//!
+//! ```text
+//!            host A    host B    host C
+//! level 0    0  1  2   3  4      5  6      three cells, two rails
+//! level 1    0         3         5         the first rails are a team,
+//!               1         4         6      and so are the second; rank 2 has dropped out
+//! ```
+//!
+//! A rank talks only to its *team* at each level, which is the cell that it is in there. A member
+//! that is no rail *drops out*: it hands its data to the rails and waits for the result. So any
+//! number of hosts and any mixture of their sizes needs no special case.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A host with more ranks has several cells.
+const MAX_LOCAL_TEAM: usize = 16;
+/// The largest team above the first level.
+const RADIX: usize = 8;
+
+/// See the [module](self). It is the same on every rank.
+#[derive(Debug)]
+pub(crate) struct Tree {
+    /// The members of the first level, cell by cell.
+    ranks: Vec<usize>,
+    /// Where each rank is in `ranks`.
+    indices: Vec<usize>,
+    levels: Vec<Level>,
+    /// The ranks in an order in which those whose data one rail looks after are consecutive.
+    pub(super) order: Vec<usize>,
+    /// For each rank, the part of `order` that it looks after at its last level. It comes first.
+    pub(super) charges: Vec<Range<usize>>,
+}
+
+#[derive(Debug)]
+struct Level {
+    /// Where each cell begins among the members, and where the last one ends.
+    starts: Vec<usize>,
+    rails: usize,
+    /// Where each rail of each row begins in `order`, and where the last one ends.
+    bounds: Vec<usize>,
+}
+
+impl Level {
+    fn new(sizes: impl IntoIterator<Item = usize>) -> Self {
+        let (mut starts, mut rails) = (vec![0], usize::MAX);
+        for size in sizes {
+            starts.push(starts[starts.len() - 1] + size);
+            rails = rails.min(size);
+        }
+        Self { starts, rails, bounds: Vec::new() }
+    }
+
+    fn cells(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    fn cell(&self, cell: usize) -> Range<usize> {
+        self.starts[cell]..self.starts[cell + 1]
+    }
+
+    fn widest(&self) -> usize {
+        (0..self.cells()).map(|cell| self.cell(cell).len()).max().unwrap_or(0)
+    }
+}
+
+/// Divides `total` into the fewest nearly equal parts of at most `limit`.
+fn divide(total: usize, limit: usize) -> impl Iterator<Item = usize> {
+    let parts = total.div_ceil(limit);
+    (0..parts).map(move |part| total / parts + usize::from(part < total % parts))
+}
+
+impl Tree {
+    /// The tree for `hosts`, each a list of ranks. `None` if one team does as well.
+    pub(crate) fn new(hosts: &[Vec<usize>]) -> Option<Arc<Self>> {
+        let ranks = hosts.concat();
+        let first = match ranks.len() == hosts.len() {
+            true => Level::new(divide(ranks.len(), RADIX)),
+            false => Level::new(hosts.iter().flat_map(|host| divide(host.len(), MAX_LOCAL_TEAM))),
+        };
+        let mut levels = vec![first];
+        while let cells @ 2.. = levels[levels.len() - 1].cells() {
+            levels.push(Level::new(divide(cells, RADIX)));
+        }
+        if levels.len() == 1 {
+            return None;
+        }
+
+        let mut indices = vec![0; ranks.len()];
+        ranks.iter().enumerate().for_each(|(index, &rank)| indices[rank] = index);
+        let charges = vec![0..0; ranks.len()];
+        let mut tree = Self { ranks, indices, levels, order: Vec::new(), charges };
+        tree.order_row(&mut Vec::new());
+        tree.levels.iter_mut().for_each(|level| level.bounds.push(tree.order.len()));
+        Some(Arc::new(tree))
+    }
+
+    /// Adds to `order` all that the row above `rails` looks after.
+    fn order_row(&mut self, rails: &mut Vec<usize>) {
+        let depth = rails.len();
+        for rail in 0..self.levels[depth].rails {
+            self.levels[depth].bounds.push(self.order.len());
+            if depth + 1 == self.levels.len() {
+                self.order_member(rails, rail);
+            } else {
+                rails.push(rail);
+                self.order_row(rails);
+                rails.pop();
+            }
+        }
+    }
+
+    /// Adds to `order` one member of the row above `rails`, and the dropouts that it looks after.
+    fn order_member(&mut self, rails: &[usize], index: usize) {
+        let start = self.order.len();
+        match rails.split_last() {
+            None => self.order.push(self.ranks[index]),
+            Some((&rail, below)) => {
+                let level = &self.levels[below.len()];
+                for member in level.cell(index).skip(rail).step_by(level.rails) {
+                    self.order_member(below, member);
+                }
+            }
+        }
+        self.charges[self.order[start]] = start..self.order.len();
+    }
+
+    /// The rank that is member `index` of the row above `rails`.
+    fn member(&self, rails: &[usize], index: usize) -> usize {
+        let below = self.levels.iter().zip(rails).rev();
+        self.ranks[below.fold(index, |cell, (level, rail)| level.starts[cell] + rail)]
+    }
+
+    /// For each level, the cell that the data of `rank` passes through, and its position there.
+    pub(super) fn path(&self, rank: usize) -> impl Iterator<Item = (usize, usize)> {
+        self.levels.iter().scan(self.indices[rank], |index, level| {
+            let cell = level.starts.partition_point(|&start| start <= *index) - 1;
+            Some((cell, std::mem::replace(index, cell) - level.starts[cell]))
+        })
+    }
+
+    /// The size of the largest team.
+    pub(crate) fn widest(&self) -> usize {
+        self.levels.iter().map(Level::widest).max().unwrap_or(0)
+    }
+
+    pub(crate) fn seat(self: &Arc<Self>, rank: usize) -> Seat {
+        let (mut tiers, mut rails) = (Vec::new(), Vec::new());
+        let (mut row, mut undivided) = (0, self.ranks.len() as f64);
+        for (level, (cell, position)) in self.levels.iter().zip(self.path(rank)) {
+            let is_top = level.cells() == 1;
+            // A power of two keeps partial averages in range, and changes no digit.
+            let divisor =
+                if is_top { undivided } else { level.widest().next_power_of_two() as f64 };
+            tiers.push(Tier {
+                team: level.cell(cell).map(|index| self.member(&rails, index)).collect(),
+                position,
+                cell,
+                bounds: level.bounds[row * level.rails..=(row + 1) * level.rails].to_vec(),
+                is_top,
+                divisor,
+            });
+            if position >= level.rails {
+                break;
+            }
+            rails.push(position);
+            (row, undivided) = (row * level.rails + position, undivided / divisor);
+        }
+        Seat { tree: self.clone(), rank, tiers }
+    }
+}
+
+/// One rank's place in a [`Tree`].
+#[derive(Clone, Debug)]
+pub(crate) struct Seat {
+    pub(super) tree: Arc<Tree>,
+    pub(super) rank: usize,
+    /// From the first level up to the top, or to where the rank drops out.
+    pub(super) tiers: Vec<Tier>,
+}
+
+impl Seat {
+    /// The ranks that this one shares a team with. Each appears once.
+    pub(crate) fn neighbours(&self) -> impl Iterator<Item = usize> {
+        let teams = self.tiers.iter().flat_map(|tier| tier.team.iter().copied());
+        teams.filter(|&peer| peer != self.rank)
+    }
+}
+
+/// A rank's team at one level.
+#[derive(Clone, Debug)]
+pub(super) struct Tier {
+    pub(super) team: Arc<[usize]>,
+    pub(super) position: usize,
+    pub(super) cell: usize,
+    /// Where the part of [`Tree::order`] that each rail looks after begins, and the last one ends.
+    pub(super) bounds: Vec<usize>,
+    pub(super) is_top: bool,
+    /// What an average divides by here.
+    pub(super) divisor: f64,
+}
+
+impl Tier {
+    pub(super) fn rails(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
+    pub(super) fn is_rail(&self) -> bool {
+        self.position < self.rails()
+    }
+
+    pub(super) fn has_dropouts(&self) -> bool {
+        self.team.len() > self.rails()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_example_has_the_teams_that_it_shows() {
+        let tree = Tree::new(&[vec![0, 1, 2], vec![3, 4], vec![5, 6]]).unwrap();
+        let teams = |rank| Vec::from_iter(tree.seat(rank).tiers.iter().map(|it| it.team.to_vec()));
+        assert_eq!(teams(4), [vec![3, 4], vec![1, 4, 6]]);
+        assert_eq!(teams(2), [[0, 1, 2]]);
+        assert_eq!(tree.order, [0, 2, 3, 5, 1, 4, 6]);
+        assert_eq!(tree.charges[..3], [0..2, 4..5, 1..2]);
+    }
+
+    #[test]
+    fn small_groups_are_one_team() {
+        let singles = |hosts| Vec::from_iter((0..hosts).map(|rank| vec![rank]));
+        assert!(Tree::new(&[(0..16).collect()]).is_none() && Tree::new(&singles(8)).is_none());
+        assert!(Tree::new(&[(0..17).collect()]).is_some() && Tree::new(&singles(9)).is_some());
+    }
+}

@@ -1,0 +1,112 @@
+//! Groups that work in teams: across hosts, or with many ranks on one.
+
+use async_ccl::half::f16;
+use async_ccl::{Device, Group, ReduceOp, Transport};
+use suite::Target;
+use suite::common::hosts::{Hosts, in_namespace};
+use suite::common::memory::{Memory, Origin};
+use suite::common::process::{Parent, Program};
+use suite::common::ranks::{self, Layout, Mode, Wire};
+
+/// Two teams of unequal size, so that a rank drops out.
+const CROWD: Layout = Layout::host(17, Wire::Shm, Mode::OneThread);
+
+#[test]
+fn a_crowd_on_one_host_passes_the_suite() {
+    let target = Target { origins: &[Origin::Either], ..crate::host() };
+    target.run(&[CROWD], suite::cases_for_all_layouts);
+}
+
+#[test]
+fn sixty_four_processes_join_and_all_reduce() {
+    ranks::run(&[Layout::host(64, Wire::Shm, Mode::Processes)], async |world| {
+        for len in [3, 300_000] {
+            let value = |rank: usize, at: usize| ((rank + 1) * (at % 251 + 1)) as f32;
+            let own = Vec::from_iter((0..len).map(|at| value(world.rank(), at)));
+            let mut data = world.device().upload(&own).unwrap();
+            world.all_reduce(&mut data, ReduceOp::Sum).await.unwrap();
+            let sums = (0..len).map(|at| (0..64).map(|rank| value(rank, at)).sum::<f32>());
+            assert!(data.read().await.unwrap().iter().copied().eq(sums));
+        }
+    });
+}
+
+/// An average stays in range where the sum would not, and no bit depends on the length.
+async fn check_arithmetic(world: &mut Group) {
+    let mut results = Vec::new();
+    for len in [1, 100_000] {
+        let mut high = world.device().upload(&vec![f16::from_f32(32768.0); len]).unwrap();
+        world.all_reduce(&mut high, ReduceOp::Avg).await.unwrap();
+        assert!(high.read().await.unwrap().iter().all(|mean| mean.to_f32() == 32768.0));
+
+        let rough = 1.0 / (world.rank() as f32 + 1.3).powi(3);
+        let mut rough = world.device().upload(&vec![rough; len]).unwrap();
+        world.all_reduce(&mut rough, ReduceOp::Avg).await.unwrap();
+        results.extend(rough.to_vec().await.unwrap());
+    }
+    let mut all = world.device().zeros::<f32>(world.size()).unwrap();
+    world.all_gather(&world.device().upload(&results[..1]).unwrap(), &mut all).await.unwrap();
+    assert!(results.iter().chain(all.read().await.unwrap()).all(|&one| one == results[0]));
+}
+
+#[test]
+fn teams_keep_arithmetic_reproducible() {
+    ranks::run(&[CROWD], check_arithmetic);
+}
+
+/// Joins as a launcher's variables say, and checks the transports.
+async fn join(parent: &Parent, placement: &[usize]) -> Group {
+    let world = ranks::builder().join(&Device::host()).await.unwrap();
+    for peer in (0..world.size()).filter(|&peer| peer != world.rank()) {
+        let is_near = placement[peer] == placement[world.rank()];
+        let transport = if is_near { Transport::Shm } else { Transport::Tcp };
+        assert_eq!(world.transport_to(peer), Some(transport));
+    }
+    parent.say("joined");
+    parent.hear();
+    world
+}
+
+/// Runs the suite with each rank on the host that `placement` gives it. `inspect` is called once
+/// all have joined.
+fn pass_the_suite(placement: &'static [usize], master: &'static str, inspect: fn(&Hosts)) {
+    let program = Program::new(async |parent| {
+        let mut world = join(&parent, placement).await;
+        check_arithmetic(&mut world).await;
+        let memory = Memory::new(&world, Origin::Either);
+        suite::every_case(&mut world, &memory).await;
+        world.close().await.unwrap();
+    });
+    in_namespace(move || {
+        let hosts = Hosts::new(placement.iter().max().unwrap() + 1);
+        let program = program.env("MASTER_ADDR", master).env("MASTER_PORT", 29500);
+        let mut ranks = Vec::from_iter(placement.iter().enumerate().map(|(rank, &host)| {
+            let neighbours = placement.iter().filter(|&&other| other == host).count();
+            let program = program.env("RANK", rank).env("WORLD_SIZE", placement.len());
+            let program = program.env("LOCAL_WORLD_SIZE", neighbours);
+            program.on(&hosts, host).spawn(format_args!("rank {rank} on host {host}"))
+        }));
+        ranks.iter().for_each(|rank| rank.expect("joined"));
+        inspect(&hosts);
+        ranks.iter().for_each(|rank| rank.tell("go"));
+        ranks.iter_mut().for_each(|rank| rank.finish());
+    });
+}
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn four_hosts_of_two_ranks_pass_the_suite() {
+    pass_the_suite(&[0, 0, 1, 1, 2, 2, 3, 3], "head", |hosts| {
+        // Each rank has three sockets to its counterpart on each other host, and none to the rest.
+        let sockets = hosts.shell(3, "ss -Htn state established not dport 29500");
+        assert_eq!(sockets.lines().count(), 2 * 3 * 3, "{sockets}");
+    });
+}
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn uneven_hosts_pass_the_suite_over_ipv6() {
+    pass_the_suite(&[0, 1, 2, 0, 2, 0], "fd09::1", |hosts| {
+        assert_eq!(hosts.shell(1, "ss -4 -Htn"), "");
+    });
+}

@@ -1,0 +1,97 @@
+//! Who gets heard at a rank's ports.
+
+use std::fs;
+use std::io::{ErrorKind as IoKind, Read, Write};
+use std::net::TcpStream;
+
+use async_ccl::{Device, ErrorKind, UniqueId};
+use futures::executor::block_on;
+use futures::future::join;
+use suite::common::memory::{Memory, Origin};
+use suite::common::process::Program;
+use suite::common::ranks::{Layout, Mode, Wire, builder};
+use suite::common::{PATIENCE, fails_with};
+
+#[test]
+fn ranks_join_only_if_they_hold_the_same_token() {
+    let try_to_join = |wire: Wire, tokens: [&'static str; 2]| {
+        let id = UniqueId::new().unwrap();
+        let [first, second] = [0, 1].map(|rank| {
+            let builder = builder().transport(wire.transport(rank)).token(tokens[rank]);
+            let builder = builder.unique_id(id.clone(), rank, 2);
+            async move { builder.join(&Device::host()).await }
+        });
+        block_on(join(first, second))
+    };
+    for wire in Wire::UNMIXED {
+        assert!(matches!(try_to_join(wire, ["secret", "secret\n"]), (Ok(_), Ok(_))));
+        for tokens in [["secret", "guess"], ["secret", ""], ["", "secret"]] {
+            let (host, caller) = try_to_join(wire, tokens);
+            fails_with(ErrorKind::PeerLost, host);
+            let error = fails_with(ErrorKind::InvalidArgument, caller).to_string();
+            assert!(error.contains("rank 0") && error.contains("token"), "{error}");
+        }
+    }
+}
+
+/// The TCP ports on which the test's own child `pid` listens.
+fn ports_of(pid: u32) -> Vec<u16> {
+    let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+    let files = Vec::from_iter(files.filter_map(|file| fs::read_link(file.ok()?.path()).ok()));
+    let table = fs::read_to_string(format!("/proc/{pid}/net/tcp")).unwrap();
+    let port = |line: &str| {
+        let fields = Vec::from_iter(line.split_whitespace());
+        let is_own = files.contains(&format!("socket:[{}]", fields[9]).into());
+        u16::from_str_radix(&fields[1][9..], 16).ok().filter(|_| is_own && fields[3] == "0A")
+    };
+    table.lines().skip(1).filter_map(port).collect()
+}
+
+/// Says `bytes`, and returns all that the rank says until it hangs up.
+fn say(port: u16, bytes: &[u8]) -> Vec<u8> {
+    let (mut stream, mut answer) = (TcpStream::connect(("127.0.0.1", port)).unwrap(), Vec::new());
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.write_all(bytes).unwrap();
+    if let Err(error) = stream.read_to_end(&mut answer) {
+        assert_eq!(error.kind(), IoKind::ConnectionReset);
+    }
+    answer
+}
+
+#[test]
+fn strays_are_dropped_and_links_are_made_all_the_same() {
+    let program = Program::new(async |parent| {
+        let layout = Layout::host(17, Wire::Tcp, Mode::OneThread);
+        let ranks = layout.local(builder().token("secret")).await;
+        parent.say("listening");
+        parent.hear();
+        // This needs a link between every pair.
+        futures::future::join_all(ranks.into_iter().map(|mut world| async move {
+            let memory = Memory::new(&world, Origin::Either);
+            suite::collectives::all_to_all_matches_the_reference(&mut world, &memory).await;
+            world.close().await.unwrap();
+        }))
+        .await;
+    });
+    drop(builder());
+    let mut child = program.spawn("the job");
+    child.expect("listening");
+    let ports = ports_of(child.id());
+    assert_eq!(ports.len(), 17);
+
+    let noise = Vec::from_iter(std::iter::repeat_with(|| fastrand::u8(..)).take(200));
+    let greeting = |version: u16| [&b"ACCLRANK"[..], &version.to_le_bytes(), &[0; 16]].concat();
+    for &port in &ports {
+        assert!(say(port, b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n").is_empty());
+        assert!(say(port, &noise).is_empty());
+        // Another version is told this one. Another job is denied, and gets no proof.
+        assert_eq!(say(port, &greeting(999)).len(), 26);
+        let denial = say(port, &[&greeting(1), &noise[..82]].concat());
+        assert_eq!(denial[26..], [&[1][..], &[0; 32]].concat());
+    }
+    let connect = |_| TcpStream::connect(("127.0.0.1", ports[0])).unwrap();
+    let mut silent = Vec::from_iter((0..600).map(connect));
+    assert_eq!(silent[0].read(&mut [0]).unwrap(), 0);
+    child.tell("go");
+    child.finish();
+}
