@@ -4,6 +4,7 @@
 //! `fd09::n+1`. The name `head` means the first host, which like Debian maps it to 127.0.1.1.
 
 use std::io::{BufRead, BufReader};
+use std::net::{IpAddr, Ipv4Addr};
 use std::process::{Child, Command, Stdio};
 use std::{env, thread};
 
@@ -34,6 +35,9 @@ pub fn in_namespace(body: impl FnOnce() + Send + 'static) {
 pub struct Hosts(Vec<Child>);
 
 impl Hosts {
+    /// Where the hosts reach the test itself.
+    pub const BRIDGE: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 9, 0, 254));
+
     /// Call it once, [`in_namespace`].
     pub fn new(count: usize) -> Self {
         assert!(env::var_os(INSIDE).is_some());

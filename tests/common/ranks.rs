@@ -163,18 +163,32 @@ pub struct Job {
 impl Program {
     /// Starts `size` children, which find each other with [`Parent::join`].
     pub fn start(&self, size: usize, wire: Wire) -> Job {
-        Self::start_each(size, |rank| self.env("TEST_WIRE", wire.transport(rank)), wire)
+        Self::start_each(
+            UniqueId::new().unwrap(),
+            size,
+            |rank| self.env("TEST_WIRE", wire.transport(rank)),
+            wire,
+        )
     }
 
     /// Like [`start`](Self::start), with each rank on the host that `placement` gives it.
     pub fn start_on(&self, hosts: &Hosts, placement: &[usize]) -> Job {
         let program = self.env("TEST_WIRE", Transport::Auto);
-        Self::start_each(placement.len(), |rank| program.on(hosts, placement[rank]), placement)
+        Self::start_each(
+            UniqueId::listening_on(Hosts::BRIDGE).unwrap(),
+            placement.len(),
+            |rank| program.on(hosts, placement[rank]),
+            placement,
+        )
     }
 
-    fn start_each(size: usize, program: impl Fn(usize) -> Self, how: impl Debug) -> Job {
+    fn start_each(
+        id: UniqueId,
+        size: usize,
+        program: impl Fn(usize) -> Self,
+        how: impl Debug,
+    ) -> Job {
         raise_descriptor_limit();
-        let id = UniqueId::new().unwrap();
         let ranks = (0..size).map(|rank| {
             let program = program(rank).env("TEST_ID", &id).env("TEST_SIZE", size);
             program.env("TEST_RANK", rank).spawn(format_args!("rank {rank} of {size} ({how:?})"))
