@@ -2,15 +2,18 @@
 
 use std::fmt;
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 
 mod sealed {
-    pub trait Sealed: bytemuck::Pod {}
+    pub trait Sealed {}
 }
 
 /// A type that a [`Buffer`](crate::Buffer) can hold. This trait is sealed.
+///
+/// Elements are plain data, so [`bytemuck::cast_slice`] gives their bytes.
 pub trait Element:
-    sealed::Sealed + Copy + Default + PartialOrd + fmt::Debug + fmt::Display + Send + Sync + 'static
+    sealed::Sealed + Pod + Default + PartialOrd + fmt::Debug + fmt::Display + Send + Sync
 {
     /// This type, as a value.
     const TYPE: ElementType;

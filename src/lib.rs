@@ -40,6 +40,17 @@
 //!   fails with the same cause. No error is lost by dropping a `Work`.
 //! - **Nothing hangs.** Ranks that disagree, exit or stall are named in an [`Error`] on every rank,
 //!   and the survivors can [`recover`](Group::recover). [`testing`] makes such faults on demand.
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `cli` | yes | The `async-ccl` program, which a library user can leave out |
+//! | `cuda`, `xpu`, `npu`, `mpi` | yes | That back end. Its libraries are loaded at run time |
+//! | `candle`, `candle-cuda` | no | The `candle` module, for tensors on the CPU; and on NVIDIA GPUs |
+//!
+//! Crates whose types appear in this one's signatures are re-exported. The asynchronous iterators of
+//! [`overlap`] implement [`futures::Stream`], so any crate's `StreamExt` works on them.
 
 mod backend;
 mod call;
@@ -62,6 +73,11 @@ mod switch;
 mod timeline;
 mod transport;
 
+pub use bytemuck;
+#[cfg(feature = "candle")]
+pub use candle_core;
+#[cfg(feature = "candle")]
+pub use candle_nn;
 #[cfg(feature = "cuda")]
 pub use cudarc;
 pub use half;

@@ -26,7 +26,7 @@ struct Raw(TcpStream);
 
 impl Raw {
     fn silent(server: &TcpStore) -> Self {
-        let stream = TcpStream::connect(server.local_addr()).unwrap();
+        let stream = TcpStream::connect(server.server_addr()).unwrap();
         stream.set_read_timeout(Some(PATIENT)).unwrap();
         stream.set_nodelay(true).unwrap();
         Self(stream)
@@ -155,7 +155,7 @@ fn stalled_clients_delay_nobody() {
     stalled[1].send(1, &[blob("half"), number(100)]);
     stalled[2].send(10, &[number(1000), blob("/big").repeat(1000)]).expect(&[number(8 << 20)]);
 
-    let client = TcpStore::connect(server.local_addr(), PATIENT).unwrap();
+    let client = TcpStore::connect(server.server_addr(), PATIENT).unwrap();
     assert!(client.get("big").unwrap() == Some(vec![7; 8 << 20]));
 }
 
@@ -183,7 +183,7 @@ fn a_crowd_of_strays_is_dropped_and_keeps_no_client_out() {
 #[test]
 fn the_client_tells_empty_from_missing_and_outlives_refused_input() {
     let server = serve();
-    let client = TcpStore::connect(server.local_addr(), PATIENT).unwrap();
+    let client = TcpStore::connect(server.server_addr(), PATIENT).unwrap();
     for store in [&client, &server] {
         let too_long = [store.set(&"k".repeat(8192), b""), store.set("k", &vec![0; (8 << 20) + 1])];
         for refusal in too_long {
@@ -200,7 +200,7 @@ fn the_client_tells_empty_from_missing_and_outlives_refused_input() {
 #[test]
 fn dropping_the_server_hangs_up_and_frees_its_port() {
     let server = serve();
-    let address = server.local_addr();
+    let address = server.server_addr();
     let mut raw = Raw::greeted(&server);
     raw.expect_nothing();
     assert!(TcpStore::serve(address).unwrap_err().to_string().contains("already in use"));

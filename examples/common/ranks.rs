@@ -32,7 +32,7 @@ pub fn start(size: usize, acceptable: impl Fn(ExitStatus) -> bool) -> Result<()>
                 .envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
                 .envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, size.to_string())))
                 .env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string())
-                .env("MASTER_PORT", store.local_addr().port().to_string())
+                .env("MASTER_PORT", store.server_addr().port().to_string())
                 .env("TORCHELASTIC_USE_AGENT_STORE", "True")
                 .env(TETHERED, "1")
                 .stdin(Stdio::piped())

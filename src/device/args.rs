@@ -1,5 +1,8 @@
 //! How the arguments of a launch become the closure's slices.
 
+// A bound on `LaunchArgs` brings `capture` into scope. Its private argument keeps it uncallable.
+#![expect(private_interfaces)]
+
 use std::marker::PhantomData;
 
 use super::native::DevicePtr;

@@ -1,11 +1,12 @@
 //! What a device's back end offers.
 
 use crate::backend::vendor::Features;
-use crate::call::OpKind;
 use crate::element::{ElementType, ReduceOp};
 
-/// What groups on a device can do. From [`Device::capabilities`](crate::Device::capabilities)
-/// and [`Group::capabilities`](crate::Group::capabilities).
+/// What a group can do, where back ends differ. Every back end has every operation.
+///
+/// Ask the [group](crate::Group::capabilities) once there is one. A
+/// [device](crate::Device::capabilities) answers for a group of its own kind alone.
 ///
 /// ```
 /// # use async_ccl::{Device, ElementType, ReduceOp};
@@ -60,16 +61,10 @@ impl Capabilities {
         self.library.is_none()
     }
 
-    /// Whether a failed group can stop an operation that the device has begun. If not, that
-    /// operation may keep its buffers for good.
+    /// Whether a failed group can stop an operation that this rank's device has begun. If not,
+    /// that operation may keep its buffers for good.
     pub fn can_abort(&self) -> bool {
         self.can_abort
-    }
-
-    /// Whether operations of this kind are offered.
-    pub fn supports(&self, kind: OpKind) -> bool {
-        // What a library lacks is built from what it has.
-        OpKind::ALL.contains(&kind)
     }
 
     /// Whether elements of this type can be reduced with `op`.

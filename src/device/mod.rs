@@ -114,7 +114,8 @@ impl Device {
         Buffer::upload(self, data)
     }
 
-    /// What groups on this device can do.
+    /// What a group of such devices can do. See [`Group::capabilities`](crate::Group::capabilities)
+    /// for a group that is mixed or on MPI.
     pub fn capabilities(&self) -> Capabilities {
         Capabilities::of(self.0.map(|device| device.library.features()))
     }

@@ -118,8 +118,8 @@ impl GroupBuilder {
         Self { silence_limit: Some(limit), ..self }
     }
 
-    /// The job's secret. A rank hears only peers that prove that they hold the same one. The default
-    /// is what `ASYNC_CCL_TOKEN` says, or else none.
+    /// The job's secret. A rank hears only peers that prove that they hold the same one, and so
+    /// does a [`switch`](Self::switch). The default is what `ASYNC_CCL_TOKEN` says, or else none.
     ///
     /// The token is never sent, but the traffic that follows is not encrypted.
     pub fn token(self, token: &str) -> Self {
@@ -158,8 +158,8 @@ impl GroupBuilder {
         Self { invitation: Some(Invitation::with_store(Arc::new(store), rank, size)), ..self }
     }
 
-    /// Joins as `rank` of the `size` ranks that dial out to a [`Switch`](crate::Switch) and hold its
-    /// `token`, whatever the environment says.
+    /// Joins as `rank` of the `size` ranks that dial out to a [`Switch`](crate::Switch), whatever
+    /// the environment says. They need its [`token`](Self::token).
     ///
     /// Each of `endpoints` is a host and a port. They are tried in order until one admits this rank,
     /// and all ranks must arrive at the same switch. Ranks in different
@@ -167,16 +167,12 @@ impl GroupBuilder {
     pub fn switch(
         self,
         endpoints: impl IntoIterator<Item = impl ToString>,
-        token: &str,
         rank: usize,
         size: usize,
     ) -> Self {
         let list = Vec::from_iter(endpoints.into_iter().map(|endpoint| endpoint.to_string()));
-        let endpoints = Endpoints::new(&list.join(","), token);
-        Self {
-            invitation: Some(Invitation::with_switch(endpoints, rank, size)),
-            ..self.token(token)
-        }
+        let endpoints = Endpoints::new(&list.join(","));
+        Self { invitation: Some(Invitation::with_switch(endpoints, rank, size)), ..self }
     }
 
     /// Joins as this process's rank of `MPI_COMM_WORLD`, and has MPI move the data of collectives.
@@ -213,17 +209,17 @@ impl GroupBuilder {
     ///
     /// `raw` is a live, idle communicator of the library that the device has loaded, for the same
     /// ranks as the group. Nothing else uses it from here on, a clone of this builder included.
-    pub unsafe fn communicator(self, raw: *mut c_void) -> Self {
+    pub unsafe fn raw_communicator(self, raw: *mut c_void) -> Self {
         Self { communicator: Some(Handle(raw)), ..self }
     }
 
     /// Waits for all ranks and connects to them.
     ///
-    /// Unless a [`unique_id`](Self::unique_id) or a [`store`](Self::store) was given, the variables
-    /// of a [launcher](crate::Placement) describe the job. Without one, the group has this one rank.
+    /// Unless told to use a [`unique_id`](Self::unique_id), a [`store`](Self::store), a
+    /// [`switch`](Self::switch) or [`mpi`](Self::mpi), it reads the job from the variables of a
+    /// [launcher](crate::Placement). Without one, the group has this one rank.
     /// An `mpirun` on several hosts must also pass `MASTER_ADDR` and `MASTER_PORT`.
-    /// `ASYNC_CCL_SWITCH` and `ASYNC_CCL_TOKEN` can take the place of any address, as the arguments
-    /// of [`switch`](Self::switch).
+    /// `ASYNC_CCL_SWITCH` can list a switch's endpoints in place of any address.
     ///
     /// # Errors
     ///
@@ -248,6 +244,7 @@ impl GroupBuilder {
             let Some(invitation) = invitation else {
                 return Ok(connect_locally(vec![device], settings, adopted).await?.remove(0));
             };
+            let invitation = invitation.holding(&settings.token);
             let (rank, size) = (invitation.rank, invitation.size);
             // The meeting may hold the store's server, which others need until they are connected.
             let mut meeting = invitation.meet(interface, deadline).await?;

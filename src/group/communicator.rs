@@ -82,7 +82,7 @@ impl Group {
             let told = Vec::from_iter(guests.map(|rank| self.tell(rank, &id, ENVELOPE)));
             let connect = async {
                 match adopted {
-                    // SAFETY: the promise of `GroupBuilder::communicator`.
+                    // SAFETY: the promise of `GroupBuilder::raw_communicator`.
                     Some(raw) => unsafe { channel.adopt(raw) }.await,
                     None => channel.connect(id).await,
                 }

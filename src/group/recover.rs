@@ -49,7 +49,7 @@ impl Recovery {
 
     /// The [sequence number](crate::Work::sequence) of the last collective that succeeded on a
     /// survivor, or 0 if none did.
-    pub fn last_completed(&self, old_rank: usize) -> Option<u64> {
+    pub fn last_succeeded(&self, old_rank: usize) -> Option<u64> {
         self.new_rank(old_rank).map(|rank| self.completed[rank])
     }
 

@@ -17,7 +17,6 @@ pub(super) fn read(variables: Variables<'_>) -> Result<Option<Invitation>> {
 
 /// A job that meets at a switch. Each cluster may have a launcher that knows only its own ranks.
 fn switch(endpoints: &Variable, variables: Variables<'_>) -> Result<Invitation> {
-    let token = variables.needed(endpoints, &["ASYNC_CCL_TOKEN"])?;
     let Some(launch) = Launch::detect(variables)? else {
         let size = variables.needed(endpoints, &["WORLD_SIZE"])?;
         return Err(Error::invalid(format!("the environment has {} but not RANK", size.name)));
@@ -40,7 +39,7 @@ fn switch(endpoints: &Variable, variables: Variables<'_>) -> Result<Invitation> 
         }
         (rank, size) = (rank + sizes[..cluster].iter().sum::<usize>(), sizes.iter().sum());
     }
-    Ok(Invitation::with_switch(Endpoints::new(&endpoints.value, &token.value), rank, size))
+    Ok(Invitation::with_switch(Endpoints::new(&endpoints.value), rank, size))
 }
 
 #[cfg(test)]
@@ -98,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_switch_takes_the_place_of_the_master_and_may_renumber_the_ranks() {
-        let switch = [GOOD[0], GOOD[1], ("ASYNC_CCL_SWITCH", "relay:1"), ("ASYNC_CCL_TOKEN", "t")];
+        let switch = [GOOD[0], GOOD[1], ("ASYNC_CCL_SWITCH", "relay:1")];
         let with = |sizes, cluster| {
             let more = [("ASYNC_CCL_CLUSTER_SIZES", sizes), ("ASYNC_CCL_CLUSTER", cluster)];
             let found = parse(&[&switch[..], &more].concat()).map_err(|error| error.to_string());
@@ -116,7 +115,6 @@ mod tests {
         ] {
             assert!(with(sizes, cluster).unwrap_err().starts_with(start), "{sizes}, {cluster}");
         }
-        assert!(parse(&switch[..3]).unwrap_err().to_string().ends_with("but not ASYNC_CCL_TOKEN"));
     }
 
     #[test]

@@ -61,6 +61,7 @@ pub(crate) use self::time::Deadline;
 use self::variables::Variables;
 use self::venue::{Place, Venue, unless_stuck};
 use crate::error::{Error, Result};
+use crate::transport;
 use crate::transport::relay::Relay;
 
 /// The largest group.
@@ -93,6 +94,14 @@ impl Invitation {
 
     pub(crate) fn with_switch(endpoints: Endpoints, rank: usize, size: usize) -> Self {
         Self { rank, size, place: Place::Switch(endpoints) }
+    }
+
+    /// Adds the job's token, for which a switch asks.
+    pub(crate) fn holding(mut self, token: &transport::Token) -> Self {
+        if let Place::Switch(endpoints) = &mut self.place {
+            endpoints.token = token.clone();
+        }
+        self
     }
 
     /// Waits until every rank has come. A group of one touches no network.

@@ -23,15 +23,15 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 #[derive(Clone, Debug)]
 pub(crate) struct Endpoints {
     list: Vec<String>,
-    token: Token,
+    pub(super) token: Token,
 }
 
 impl Endpoints {
     /// `list` is separated by commas, semicolons or space.
-    pub(crate) fn new(list: &str, token: &str) -> Self {
+    pub(crate) fn new(list: &str) -> Self {
         let list = list.split(|c: char| c.is_whitespace() || ",;".contains(c));
         let list = list.filter(|endpoint| !endpoint.is_empty()).map(str::to_owned).collect();
-        Self { list, token: Token::new(token) }
+        Self { list, token: Token::default() }
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -46,7 +46,11 @@ impl Endpoints {
                  `[::1]:29600`"
             ))),
             None if self.list.is_empty() => Err(Error::invalid("the switch has no endpoint")),
-            None => self.token.check(),
+            None => self.token.check().map_err(|cause| {
+                Error::invalid(format!(
+                    "{cause}: set ASYNC_CCL_TOKEN or call `GroupBuilder::token`"
+                ))
+            }),
         }
     }
 
@@ -105,17 +109,22 @@ fn silence() -> io::Error {
 mod tests {
     use super::*;
 
+    fn holding(list: &str, token: &str) -> Endpoints {
+        Endpoints { token: Token::new(token), ..Endpoints::new(list) }
+    }
+
     #[test]
     fn lists_are_read_as_people_write_them() {
-        let endpoints = Endpoints::new(" a.example:1, [::1]:2;127.0.0.1:3\r\n", "secret");
+        let endpoints = holding(" a.example:1, [::1]:2;127.0.0.1:3\r\n", "secret");
         assert_eq!(endpoints.list, ["a.example:1", "[::1]:2", "127.0.0.1:3"]);
         assert!(endpoints.check().is_ok() && !format!("{endpoints:?}").contains("secret"));
 
         for bad in ["relay", "relay:0", "relay:65536", ":1", "::1", "http://relay:1"] {
-            let error = Endpoints::new(&format!("a:1,{bad}"), "secret").check().unwrap_err();
+            let error = holding(&format!("a:1,{bad}"), "secret").check().unwrap_err();
             assert!(error.to_string().contains(&format!("`{bad}`")), "{error}");
         }
-        assert!(Endpoints::new(",", "secret").check().is_err());
-        assert!(Endpoints::new("a:1", " \n").check().is_err());
+        assert!(holding(",", "secret").check().is_err());
+        let error = holding("a:1", " \n").check().unwrap_err();
+        assert!(error.to_string().contains("set ASYNC_CCL_TOKEN"), "{error}");
     }
 }

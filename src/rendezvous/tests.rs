@@ -83,7 +83,7 @@ fn everywhere<F: Future<Output = ()> + Send + 'static>(test: impl Fn(Place) -> F
     let agent = TcpStore::serve("127.0.0.1:0").unwrap();
     let places = [
         own_port,
-        from_variables(agent.local_addr().port(), "True"),
+        from_variables(agent.server_addr().port(), "True"),
         Place::Job(Job::on_this_host(&random().unwrap().to_string())),
         Place::Id(UniqueId::new().unwrap()),
         supplied(InMemory::default()),

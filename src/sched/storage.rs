@@ -27,7 +27,7 @@ pub(crate) type Accesses = SmallVec<[Access; 2]>;
 
 /// One operation's use of one range. It keeps the memory alive.
 #[derive(Clone)]
-pub struct Access {
+pub(crate) struct Access {
     storage: Arc<Storage>,
     bytes: Range<usize>,
     mode: Mode,

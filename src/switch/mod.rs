@@ -40,8 +40,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 /// # use async_ccl::{Device, Group, ReduceOp, Switch};
 /// let switch = Switch::serve("127.0.0.1:0", "a long random secret")?;
 /// let ranks = [0, 1].map(|rank| {
-///     let builder = Group::builder().cluster(rank as u32);
-///     let builder = builder.switch([switch.local_addr()], "a long random secret", rank, 2);
+///     let builder = Group::builder().cluster(rank as u32).token("a long random secret");
+///     let builder = builder.switch([switch.local_addr()], rank, 2);
 ///     std::thread::spawn(move || {
 ///         let (mut world, mut count) = (builder.blocking_join(&Device::host())?, [1u32]);
 ///         world.blocking_all_reduce(&mut count, ReduceOp::Sum).map(|()| count)
@@ -64,7 +64,7 @@ pub struct Switch {
 
 impl Switch {
     /// How many connections [`serve`](Self::serve) admits.
-    pub const DEFAULT_LIMIT: usize = 1 << 16;
+    pub const DEFAULT_MAX_CONNECTIONS: usize = 1 << 16;
 
     /// Serves on `address`, in the background. Port 0 picks a free port.
     ///
@@ -73,7 +73,7 @@ impl Switch {
     /// `InvalidArgument` if the token is blank or the address does not resolve, and `Unavailable`
     /// if the address is in use or is not this host's.
     pub fn serve(address: impl ToSocketAddrs, token: &str) -> Result<Self> {
-        Self::serve_at_most(address, token, Self::DEFAULT_LIMIT)
+        Self::serve_at_most(address, token, Self::DEFAULT_MAX_CONNECTIONS)
     }
 
     /// Like [`serve`](Self::serve), for at most `limit` connections at a time.

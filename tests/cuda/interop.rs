@@ -154,7 +154,7 @@ fn a_communicator_is_adopted_and_lent() {
     simulated(|| {
         let (devices, comm) = ([0, 1].map(CUDA.device), one_rank_on_gpu_0());
         // SAFETY: the communicator is idle, and the first join refuses it untouched.
-        let adopt = |device| unsafe { builder().communicator(comm) }.blocking_join(device);
+        let adopt = |device| unsafe { builder().raw_communicator(comm) }.blocking_join(device);
         assert_mentions(fails_with(ErrorKind::InvalidArgument, adopt(&devices[1])), &["cuda:0"]);
 
         let mut group = [adopt(&devices[0]).unwrap()];

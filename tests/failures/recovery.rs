@@ -53,7 +53,7 @@ fn a_group_shrinks_one_death_at_a_time_down_to_one_rank() {
             blames(ErrorKind::PeerLost, &[0], world.barrier().synchronize());
             let survivors = Vec::from_iter(1..world.size());
             let recovery = recover_to(&mut world, &survivors);
-            assert_eq!((recovery.new_rank(0), recovery.last_completed(0)), (None, None));
+            assert_eq!((recovery.new_rank(0), recovery.last_succeeded(0)), (None, None));
             assert_eq!(world.recent_operations()[0].sequence(), 1);
             parent.say(format_args!("{} {recovery:?}", world.id()));
         }
@@ -352,7 +352,7 @@ fn the_last_all_reduce_succeeds_on_only_one_survivor() {
         hold(parent, &format!("{state:?}"));
 
         let recovery = world.blocking_recover().unwrap();
-        assert_eq!([1, 2].map(|rank| recovery.last_completed(rank)), [Some(2), Some(3)]);
+        assert_eq!([1, 2].map(|rank| recovery.last_succeeded(rank)), [Some(2), Some(3)]);
         assert_eq!(Some(recovery.furthest()), recovery.new_rank(2));
         world.blocking_broadcast(&mut state, recovery.furthest()).unwrap();
         assert_eq!(state, [3, 18]);

@@ -21,7 +21,8 @@ const GREETING: usize = 26;
 /// Joins two ranks, each in a cluster of its own.
 fn join(endpoints: &[SocketAddr], token: &str) -> Result<Vec<Group>> {
     let join = |rank: usize| async move {
-        builder().cluster(rank as u32).switch(endpoints, token, rank, 2).join(&Device::host()).await
+        let builder = builder().cluster(rank as u32).token(token);
+        builder.switch(endpoints, rank, 2).join(&Device::host()).await
     };
     block_on(try_join_all([0, 1].map(join)))
 }
@@ -71,7 +72,7 @@ fn endpoints_are_tried_in_order_and_each_obstacle_is_named() {
         assert!(!error.to_string().contains(TOKEN));
 
         let impatient = builder().join_deadline(Duration::from_millis(100));
-        let joined = impatient.switch([stranger], TOKEN, 0, 2).blocking_join(&Device::host());
+        let joined = impatient.token(TOKEN).switch([stranger], 0, 2).blocking_join(&Device::host());
         assert_mentions(fails_with(ErrorKind::DeadlineExceeded, joined), &["reach the switch"]);
     });
 }

@@ -73,6 +73,9 @@ fn the_check_program_passes_on_a_mixed_group() {
         let is_passed = |line: &str| line.contains(name) && line.contains("pass");
         assert!(report.lines().any(is_passed), "{name} is missing from:\n{report}");
     }
+    // The group has every reduction, though the XPU and the NPU do not. They cannot abort.
+    assert!(!report.contains("not offered: "), "{report}");
+    assert!(report.contains(" 0 failed, 1 not offered, 0 skipped"), "{report}");
 }
 
 /// Recovers `group`, which must then have `size` ranks and be able to sum.

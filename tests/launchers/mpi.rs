@@ -28,6 +28,13 @@ fn runs_our_programs(mpirun: fn(usize) -> Command) {
     // It joins several times.
     let check = Program::run(mpirun(3).args([PROGRAM, "check", "--ranks", "3"]));
     assert_eq!(check.text().matches("join").count(), 1, "{}", check.text());
+
+    // A rank that has initialised MPI cannot be lost without the job.
+    if cfg!(feature = "mpi") {
+        let check =
+            Program::run(mpirun(2).args(["env", "ASYNC_CCL_BACKEND=mpi", PROGRAM, "check"]));
+        assert!(check.text().contains("\nlost rank           skipped"), "{}", check.text());
+    }
 }
 
 /// One job runs from start to end while another is waiting for its last rank.

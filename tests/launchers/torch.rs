@@ -83,7 +83,7 @@ fn pytorchs_client_uses_our_server() {
     server.set("from rust", b"\0\xff").unwrap();
     let mut python = tool("python");
     let client =
-        Program::start(python.args(["-c", CLIENT, &server.local_addr().port().to_string()]));
+        Program::start(python.args(["-c", CLIENT, &server.server_addr().port().to_string()]));
     assert_eq!(client.line(), "waiting");
     server.set("answer", b"42").unwrap();
     assert_eq!(client.finish().text(), "42\n");

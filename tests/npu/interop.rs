@@ -76,7 +76,7 @@ fn a_communicator_is_adopted_and_lent() {
             assert_eq!((get_id(id.as_mut_ptr()), init(1, id.as_ptr(), 0, &mut comm)), (0, 0));
         }
         // SAFETY: the communicator is idle, and the first join refuses it untouched.
-        let adopt = || unsafe { builder().communicator(comm) }.blocking_join(&device);
+        let adopt = || unsafe { builder().raw_communicator(comm) }.blocking_join(&device);
         // The call then claims success, and leaves the size at zero.
         simulator::fail_calls("HcclGetRankSize", 1, 0);
         assert_mentions(fails_with(ErrorKind::InvalidArgument, adopt()), &["rank 0 of 0"]);

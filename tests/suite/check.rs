@@ -78,9 +78,8 @@ pub fn offers<T: Element>(group: &Group, call: &Collective) -> bool {
     // Vendors may scale before they add, which is exact only for a power of two.
     let divides_last = matches!(group.backend(), "host" | "hetero" | "mpi");
     let predictable = call.op != ReduceOp::Avg || call.size.is_power_of_two() || divides_last;
-    capabilities.supports(call.form.kind())
-        && (!Form::REDUCING.contains(&call.form)
-            || predictable && capabilities.supports_reduction(T::TYPE, call.op))
+    !Form::REDUCING.contains(&call.form)
+        || predictable && capabilities.supports_reduction(T::TYPE, call.op)
 }
 
 /// Waits for the work on `buffer`, which must leave exactly `expected` there.

@@ -78,7 +78,7 @@ fn a_context_is_adopted_and_lent() {
             );
         }
         // SAFETY: the context is idle, and the first join refuses it untouched.
-        let adopt = || unsafe { builder().communicator(context) }.blocking_join(&device);
+        let adopt = || unsafe { builder().raw_communicator(context) }.blocking_join(&device);
         // The call then claims success, and leaves the size at zero.
         simulator::fail_calls("bkcl_comm_count", 1, 0);
         assert_mentions(fails_with(ErrorKind::InvalidArgument, adopt()), &["rank 0 of 0"]);

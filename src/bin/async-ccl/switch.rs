@@ -31,7 +31,7 @@ pub struct Args {
     token_file: Option<PathBuf>,
 
     /// The most connections to admit at a time, if the limit on open files allows
-    #[arg(long, value_name = "N", default_value_t = Switch::DEFAULT_LIMIT)]
+    #[arg(long, value_name = "N", default_value_t = Switch::DEFAULT_MAX_CONNECTIONS)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 24))]
     max_connections: usize,
 }

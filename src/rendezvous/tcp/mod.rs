@@ -41,7 +41,7 @@ pub(super) const RECONNECT_PAUSE: Duration = Duration::from_millis(30);
 /// use async_ccl::{Store, TcpStore};
 ///
 /// let server = TcpStore::serve("127.0.0.1:0")?;
-/// let client = TcpStore::connect(server.local_addr(), Duration::from_secs(30))?;
+/// let client = TcpStore::connect(server.server_addr(), Duration::from_secs(30))?;
 /// client.set("epoch", b"3")?;
 /// assert_eq!(server.get("epoch")?.as_deref(), Some(&b"3"[..]));
 /// assert_eq!(client.get("loss")?, None);
@@ -57,7 +57,7 @@ pub(super) const RECONNECT_PAUSE: Duration = Duration::from_millis(30);
 /// client that would pass a limit is disconnected. So is a caller that does not open with the
 /// protocol's greeting within 10 s, and the oldest of them when there are more than 256.
 ///
-/// Every method but [`local_addr`](Self::local_addr) may block. Clones share one server or one
+/// Every method but [`server_addr`](Self::server_addr) may block. Clones share one server or one
 /// connection, which closes with the last of them.
 #[derive(Clone, Debug)]
 pub struct TcpStore(End);
@@ -107,7 +107,7 @@ impl TcpStore {
     }
 
     /// The address of the server, whichever end this is, with the port that it really has.
-    pub fn local_addr(&self) -> SocketAddr {
+    pub fn server_addr(&self) -> SocketAddr {
         match &self.0 {
             End::Serving(server) => server.address(),
             End::Connected(connection) => connection.server,

@@ -1,32 +1,32 @@
 //! Each operation of a group, at several lengths and from every root.
 
 use anyhow::{Result, ensure};
-use async_ccl::{ErrorKind, Group, OpKind, ReduceOp};
+use async_ccl::{ErrorKind, Group, ReduceOp};
 
 use super::data::{LENGTHS, MOMENT, expect, expect_error, expect_sum, input, own_input, sum};
-use super::{Check, Need, Rig, Verdict};
+use super::{Check, Rig, Verdict};
 
 macro_rules! checks {
-    ($($kind:ident: $name:literal => $run:expr,)*) => {
-        &[$(Check { name: $name, needs: &[Need::Op(OpKind::$kind)], run: $run }),*]
+    ($($name:literal => $run:expr,)*) => {
+        &[$(Check { name: $name, needs: &[], run: $run }),*]
     };
 }
 
 pub const CHECKS: &[Check] = checks![
-    Barrier: "barrier" => barrier,
-    AllReduce: "all_reduce" => |rig| at_each_length(rig, all_reduce),
-    Broadcast: "broadcast" => |rig| at_each_length(rig, broadcast),
-    Reduce: "reduce" => |rig| at_each_length(rig, reduce),
-    AllGather: "all_gather" => |rig| at_each_length(rig, all_gather),
-    ReduceScatter: "reduce_scatter" => |rig| at_each_length(rig, reduce_scatter),
-    AllToAll: "all_to_all" => |rig| at_each_length(rig, all_to_all),
-    AllToAll: "all_to_all_v" => |rig| at_each_length(rig, all_to_all_v),
-    Gather: "gather" => |rig| at_each_length(rig, gather),
-    Scatter: "scatter" => |rig| at_each_length(rig, scatter),
-    Send: "send and recv" => |rig| at_each_length(rig, shift),
-    SyncVars: "sync_vars" => |rig| at_each_length(rig, sync_vars),
-    Split: "split" => split,
-    Duplicate: "duplicate" => duplicate,
+    "barrier" => barrier,
+    "all_reduce" => |rig| at_each_length(rig, all_reduce),
+    "broadcast" => |rig| at_each_length(rig, broadcast),
+    "reduce" => |rig| at_each_length(rig, reduce),
+    "all_gather" => |rig| at_each_length(rig, all_gather),
+    "reduce_scatter" => |rig| at_each_length(rig, reduce_scatter),
+    "all_to_all" => |rig| at_each_length(rig, all_to_all),
+    "all_to_all_v" => |rig| at_each_length(rig, all_to_all_v),
+    "gather" => |rig| at_each_length(rig, gather),
+    "scatter" => |rig| at_each_length(rig, scatter),
+    "send and recv" => |rig| at_each_length(rig, shift),
+    "sync_vars" => |rig| at_each_length(rig, sync_vars),
+    "split" => split,
+    "duplicate" => duplicate,
 ];
 
 fn at_each_length(rig: &mut Rig, run: fn(&mut Group, usize) -> Result<()>) -> Result<Verdict> {

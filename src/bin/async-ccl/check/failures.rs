@@ -124,6 +124,10 @@ fn recovery(rig: &mut Rig) -> Result<Verdict> {
 }
 
 fn lost_rank(rig: &mut Rig) -> Result<Verdict> {
+    // The control group is on the host, so it is on MPI whenever the job is.
+    if rig.control.backend() == "mpi" {
+        return Ok(Verdict::Skipped("MPI ends the job when a rank exits early".into()));
+    }
     let stalled = Stalled::new(rig);
     // No rank leaves unless all know that it will.
     let all_stalled = rig.everywhere(stalled.is_ok())?;

@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use async_ccl::{Capabilities, Device, Group, GroupBuilder, OpKind, Placement, ReduceOp};
+use async_ccl::{Device, Group, GroupBuilder, Placement, ReduceOp};
 use clap::builder::RangedU64ValueParser;
 
 use self::report::{Report, Verdict};
@@ -68,20 +68,10 @@ impl Check {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
-    Op(OpKind),
+    /// A back end that can abort, on every rank.
     Abort,
     /// A second rank.
     Peer,
-}
-
-impl Need {
-    fn is_offered(self, capabilities: &Capabilities) -> bool {
-        match self {
-            Self::Op(kind) => capabilities.supports(kind),
-            Self::Abort => capabilities.can_abort(),
-            Self::Peer => true,
-        }
-    }
 }
 
 /// What a check works with.
@@ -102,8 +92,8 @@ impl Rig {
     }
 
     fn attempt(&mut self, check: &Check) -> Result<Verdict> {
-        let capabilities = self.device.capabilities();
-        if !self.everywhere(check.needs.iter().all(|need| need.is_offered(&capabilities)))? {
+        let can_abort = self.world.capabilities().can_abort();
+        if !self.everywhere(can_abort || !check.needs.contains(&Need::Abort))? {
             return Ok(Verdict::NotOffered);
         }
         if check.needs.contains(&Need::Peer) && self.world.size() == 1 {

@@ -46,7 +46,7 @@ fn reductions<T: Element>(rig: &mut Rig, from: fn(f64) -> T, to: fn(T) -> f64) -
     let ops = &[Sum, Prod, Min, Max, Avg][..if T::TYPE.is_float() { 5 } else { 4 }];
     let mut offered = Vec::new();
     for &op in ops {
-        if rig.everywhere(rig.device.capabilities().supports_reduction(T::TYPE, op))? {
+        if rig.everywhere(rig.world.capabilities().supports_reduction(T::TYPE, op))? {
             offered.push(op);
         }
     }

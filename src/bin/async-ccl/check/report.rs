@@ -13,7 +13,7 @@ pub enum Verdict {
     /// With a remark, which may be empty.
     Pass(String),
     Fail(String),
-    /// The capability query says that some rank's device lacks it.
+    /// The capability query says that the group lacks it on some rank.
     NotOffered,
     Skipped(String),
 }

@@ -47,7 +47,7 @@ pub async fn supervise(job: &Job, lifeline: PipeReader) -> Result<ExitCode> {
         interruption: None,
     };
     tokio::select! {
-        outcome = supervisor.run(store.local_addr().port()) => outcome,
+        outcome = supervisor.run(store.server_addr().port()) => outcome,
         _ = lifeline.read_u8() => Ok(ExitCode::FAILURE),
     }
 }

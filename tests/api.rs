@@ -1,0 +1,81 @@
+//! What the public API promises beyond its signatures. It is checked by compiling.
+
+use std::fmt::{Debug, Display};
+use std::hash::Hash;
+use std::str::FromStr;
+use std::time::Duration;
+
+use async_ccl::native::{DevicePtr, NativeStream};
+use async_ccl::overlap::{Buckets, Chunks, Overlap, Timing, WorkSet};
+use async_ccl::testing::Faults;
+use async_ccl::*;
+
+/// Compiles only if each of the types has the bounds.
+macro_rules! assert_impl {
+    ([$($bounds:tt)+] for $($type:ty),+ $(,)?) => {{
+        fn check<T: $($bounds)+>() {}
+        $(check::<$type>();)+
+    }};
+}
+
+#[test]
+fn types_have_the_traits_that_users_rely_on() {
+    assert_impl!([Debug + Send + Sync + Unpin] for
+        AnySliceMut, Buckets<f32>, Buffer<f32>, CancelOnDrop, Chunks, EventManager, Group,
+        NativeStream, Overlap<Work, Work>, Scoped, SliceMut<f32>, Switch, WorkSet,
+    );
+    assert_impl!([Clone + Debug + Send + Sync + Unpin] for
+        AbortHandle, Capabilities, Device, DevicePtr<f32>, Error, Faults, GroupBuilder, OpRecord,
+        Placement, Recovery, Slice<f32>, Stream, TcpStore, Timing, UniqueId, Work,
+    );
+    assert_impl!([Copy + Debug + Eq + Hash + Send + Sync + Unpin] for
+        Contents, ElementType, ErrorKind, GroupId, OpKind, OpState, ReduceOp, Transport,
+    );
+    assert_impl!([Display + FromStr<Err = Error> + Eq + Hash] for Device, Transport, UniqueId);
+    assert_impl!([Future<Output = Result<()>> + 'static] for CancelOnDrop, Work);
+    assert_impl!([std::error::Error + 'static] for Error);
+}
+
+/// Compiles only if each future is `Send`, and its blocking twin gives the same type.
+macro_rules! twins {
+    ($($receiver:expr => $method:ident / $twin:ident $arguments:tt;)+) => {$(
+        let _ = [send($receiver.$method $arguments).await, $receiver.$twin $arguments];
+    )+};
+}
+
+fn send<F: Future + Send>(future: F) -> F {
+    future
+}
+
+#[expect(dead_code, reason = "it only has to compile")]
+async fn futures_are_send_and_have_blocking_twins<T: Element>(
+    group: fn() -> Group,
+    buffer: fn() -> Buffer<T>,
+    (stream, event, work, mut set): (Stream, EventManager, Work, WorkSet),
+) {
+    let (device, timeout) = (Device::host(), Duration::ZERO);
+    let _ = [send(Group::from_env(&device)).await, Group::blocking_from_env(&device)];
+    twins! {
+        Group::builder() => join / blocking_join(&device);
+        Group::builder() => local / blocking_local(&[]);
+        group() => split / blocking_split(0, 0);
+        group() => duplicate / blocking_duplicate();
+        group() => recover / blocking_recover();
+        group() => close / blocking_close();
+        buffer() => read / blocking_read();
+        buffer() => write / blocking_write();
+        buffer() => to_vec / blocking_to_vec();
+        buffer() => into_vec / blocking_into_vec();
+        buffer() => clear_failure / blocking_clear_failure();
+        stream => wait / blocking_wait();
+        event => wait / blocking_wait();
+        event => wait_timeout / blocking_wait_timeout(timeout);
+        work => wait_timeout / blocking_wait_timeout(timeout);
+        set => wait / blocking_wait();
+        set => wait_timeout / blocking_wait_timeout(timeout);
+    }
+    #[cfg(feature = "cuda")]
+    twins! {
+        device.zeros::<f32>(0).unwrap() => into_cuda_slice / blocking_into_cuda_slice();
+    }
+}
