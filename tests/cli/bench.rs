@@ -83,6 +83,40 @@ fn the_table_gives_latency_and_bus_bandwidth() {
 }
 
 #[test]
+fn touching_applies_to_every_operation_but_overlap() {
+    let outcome = bench("--ranks 3 --sizes 6000 --touch --json");
+    let rows = rows(outcome.assert(0, "skipped overlap: --touch and --percentiles do not apply"));
+    assert_eq!(rows.len(), 8);
+    assert!(rows.iter().all(|row| row["touch"] == true && row.get("p99_us").is_none()));
+}
+
+#[test]
+fn percentiles_come_from_whole_turns_of_the_root() {
+    for (flag, touch) in [("", false), (" --touch", true)] {
+        let args = "-n 3 --op broadcast,sendrecv --sizes 1k --percentiles --json";
+        let rows = rows(&bench(&format!("{args}{flag}")));
+        assert_eq!(rows.len(), 2);
+        for row in &rows {
+            let [median, p99, calls] = ["median_us", "p99_us", "calls"].map(|key| number(row, key));
+            assert!(0.0 < median && median <= p99 && row["touch"] == touch, "{row}");
+            assert!(calls >= 100.0 && calls % 3.0 == 0.0, "{row}");
+        }
+    }
+}
+
+#[test]
+fn the_table_shows_touching_and_percentiles() {
+    let outcome = bench("--op all_reduce --sizes 8 --type f16 --touch --percentiles");
+    let lines = Vec::from_iter(outcome.text().lines());
+    let [title, "", heading, row] = lines[..] else { panic!("{lines:?}") };
+    assert!(title.ends_with("rewritten and read at each call"), "{title}");
+    assert!(heading.contains("99th percentile (us)") && heading.len() == row.len(), "{lines:?}");
+    let numbers = Vec::from_iter(row.split_whitespace().skip(3).map(str::parse::<f64>));
+    let [Ok(median), Ok(_), Ok(p99), Ok(calls)] = numbers[..] else { panic!("{row}") };
+    assert!(median <= p99 && calls >= 100.0, "{row}");
+}
+
+#[test]
 fn it_also_runs_as_the_ranks_of_a_launcher() {
     let under_run = |ranks, flags: &[&str]| {
         let args = ["run", "-n", ranks, "--", ASYNC_CCL, "bench", "--op", "barrier"];
@@ -105,6 +139,7 @@ fn bad_options_are_explained_before_any_rank_starts() {
         ("--ranks 1", 1, "needs at least 2 ranks"),
         ("--ranks 257", 2, "..=256"),
         ("--device cuda:0 --buffers adopted", 1, "only the host can adopt buffers"),
+        ("--device cuda:0 --touch", 1, "--touch needs buffers on the host"),
         ("--transport pigeon", 2, "pigeon"),
         ("--type f8", 2, "possible values: f32, f16, bf16"),
     ] {

@@ -4,6 +4,7 @@
 //! So sums are exact, and data from the wrong rank or the wrong offset are noticed.
 
 use std::borrow::Cow;
+use std::hint::black_box;
 
 use anyhow::{Context, Result, bail};
 use async_ccl::half::{bf16, f16};
@@ -11,11 +12,12 @@ use async_ccl::{Buffer, Device, Element, Group, ReduceOp, Work};
 
 use super::op::Op;
 use super::sizes::Size;
+use super::touch;
 
 const PERIOD: usize = 251;
 
 /// An element type that the benchmark can fill and check.
-pub trait Sample: Element + Into<f32> {
+pub trait Sample: Element + bytemuck::Pod + Into<f32> {
     /// The most by which rounding a sum of two inputs changes it, as a share of the sum.
     const ROUNDING: f32;
 
@@ -75,9 +77,7 @@ impl Buffers {
             Self::Allocated => device.zeros(len)?,
             Self::Adopted => Buffer::from(vec![T::default(); len]),
         };
-        for chunk in buffer.write().await?.chunks_mut(PERIOD) {
-            chunk.copy_from_slice(&fill.0[..chunk.len()]);
-        }
+        touch::rewrite(buffer.write().await?, &fill.0);
         Ok(buffer)
     }
 }
@@ -87,6 +87,8 @@ pub struct Case<T: Sample> {
     rank: usize,
     input: Buffer<T>,
     output: Buffer<T>,
+    /// What this rank contributes.
+    own: Pattern<T>,
 }
 
 impl<T: Sample> Case<T> {
@@ -110,7 +112,7 @@ impl<T: Sample> Case<T> {
         let input =
             buffers.make(device, input_len, Pattern::of(rank)).await.with_context(context)?;
         let output = buffers.make(device, output_len, initial).await.with_context(context)?;
-        Ok(Some(Self { op, rank, input, output }))
+        Ok(Some(Self { op, rank, input, output, own: Pattern::of(rank) }))
     }
 
     /// The size of the full buffer.
@@ -152,6 +154,30 @@ impl<T: Sample> Case<T> {
             }
             Op::SendRecv => Ok(()),
         }
+    }
+
+    /// Rewrites what this rank gives to the call, makes it, and reads what the rank got.
+    pub async fn touch_and_call(
+        &mut self,
+        world: &mut Group,
+        root: usize,
+    ) -> async_ccl::Result<()> {
+        let (gives, gets) = match self.op {
+            Op::Broadcast => (self.rank == root, self.rank != root),
+            Op::SendRecv => (self.rank < 2, self.rank < 2),
+            Op::Barrier => (false, false),
+            _ => (true, true),
+        };
+        if gives {
+            let is_in_place = self.op == Op::AllReduceInPlace;
+            let input = if is_in_place { &mut self.output } else { &mut self.input };
+            touch::rewrite(input.write().await?, &self.own.0);
+        }
+        self.call(world, root).await?;
+        if gets {
+            black_box(touch::checksum(bytemuck::cast_slice(self.output.read().await?)));
+        }
+        Ok(())
     }
 
     pub fn start_all_reduce(&mut self, world: &mut Group) -> Work {
@@ -254,6 +280,25 @@ mod tests {
                 *case.output.write().await.unwrap().last_mut().unwrap() += 1.0;
                 let error = case.verify(&world).await.unwrap_err();
                 assert_eq!(error.to_string(), format!("{op} of 4000 B gave a wrong result"));
+            }
+            world.close().await.unwrap();
+        }))
+        .await;
+    }
+
+    #[tokio::test]
+    async fn touching_rewrites_the_whole_input() {
+        let groups = Group::builder().local(&[Device::host(), Device::host()]).await.unwrap();
+        join_all(groups.into_iter().map(|mut world| async move {
+            for op in Op::ALL {
+                let case = Case::<f32>::new(&world, op, Size(4000), Buffers::Allocated);
+                let mut case = case.await.unwrap().unwrap();
+                case.input.write().await.unwrap().fill(1e9);
+                case.output.write().await.unwrap().fill(1e9);
+                for root in 0..world.size() {
+                    case.touch_and_call(&mut world, root).await.unwrap();
+                }
+                case.verify(&world).await.unwrap();
             }
             world.close().await.unwrap();
         }))

@@ -18,6 +18,12 @@ const BATCH_SECONDS: f64 = 0.005;
 const FIGURE_SECONDS: f64 = 0.15;
 const MIN_BATCHES: usize = 5;
 const MAX_BATCHES: usize = 31;
+/// Calls that are timed one by one number at least this many,
+const MIN_CALLS: usize = 100;
+/// and at least this many if they take no more than [`PATIENCE_SECONDS`] in all.
+const ENOUGH_CALLS: usize = 2_000;
+const MAX_CALLS: usize = 100_000;
+const PATIENCE_SECONDS: f64 = 2.0;
 /// Also the length of the running median.
 const OVERLAP_WARM_UP: usize = 11;
 const OVERLAP_ROUNDS: usize = 31;
@@ -25,6 +31,16 @@ const OVERLAP_ROUNDS: usize = 31;
 pub struct Stopwatch {
     /// `None` unless the group takes buffers of the host.
     seconds: Option<Buffer<f64>>,
+    /// Whether each call comes with rewriting its input and reading its result.
+    touches: bool,
+}
+
+/// Seconds of calls that were timed one by one.
+#[derive(Debug, PartialEq)]
+pub struct Percentiles {
+    pub median: f64,
+    pub p99: f64,
+    pub calls: usize,
 }
 
 /// What a rank does while an all-reduce is under way.
@@ -46,8 +62,8 @@ pub struct Overlap {
 }
 
 impl Stopwatch {
-    pub fn new(is_on_host: bool) -> Result<Self> {
-        Ok(Self { seconds: is_on_host.then(|| Device::host().zeros(1)).transpose()? })
+    pub fn new(is_on_host: bool, touches: bool) -> Result<Self> {
+        Ok(Self { seconds: is_on_host.then(|| Device::host().zeros(1)).transpose()?, touches })
     }
 
     /// The median seconds per call, made by way of `raw` if that is given.
@@ -57,22 +73,57 @@ impl Stopwatch {
         case: &mut Case<T>,
         raw: Option<&Raw>,
     ) -> Result<f64> {
-        let mut calls = if case.op == Op::Broadcast { world.size() } else { 1 };
-        // The first batch pays for connections and page faults.
-        self.batch(world, case, raw, calls).await?;
-        let batch_seconds = loop {
-            let seconds = self.batch(world, case, raw, calls).await?;
-            if seconds >= BATCH_SECONDS {
-                break seconds;
-            }
-            calls *= 2;
-        };
+        let (calls, batch_seconds) = self.warm_up(world, case, raw).await?;
         let mut times = Vec::new();
         for _ in 0..((FIGURE_SECONDS / batch_seconds) as usize).clamp(MIN_BATCHES, MAX_BATCHES) {
             times.push(self.batch(world, case, raw, calls).await?);
         }
-        let legs = if case.op == Op::SendRecv { 2 } else { 1 };
-        Ok(median(times) / (calls * legs) as f64)
+        Ok(median(times) / (calls * case.op.legs()) as f64)
+    }
+
+    /// Times calls one by one. They follow each other as in a batch, with one clock read between.
+    pub async fn percentiles<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+    ) -> Result<Percentiles> {
+        let (calls, seconds) = self.warm_up(world, case, None).await?;
+        let calls = calls_to_time(seconds / calls as f64).next_multiple_of(world.size());
+        // Not zeros, whose pages would be faulted in while the clock runs.
+        let mut times = vec![f64::NAN; calls];
+        let legs = case.op.legs() as f64;
+        world.barrier().await?;
+        let mut start = Instant::now();
+        for (time, root) in times.iter_mut().zip((0..world.size()).cycle()) {
+            if self.touches {
+                case.touch_and_call(world, root).await?;
+            } else {
+                case.call(world, root).await?;
+            }
+            let end = Instant::now();
+            (*time, start) = ((end - start).as_secs_f64() / legs, end);
+        }
+        world.blocking_all_reduce(&mut times, ReduceOp::Max)?;
+        Ok(Percentiles::of(times))
+    }
+
+    /// Returns how many calls make a batch, and the seconds that one such batch took.
+    async fn warm_up<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+        raw: Option<&Raw>,
+    ) -> Result<(usize, f64)> {
+        let mut calls = if case.op == Op::Broadcast { world.size() } else { 1 };
+        // The first batch pays for connections and page faults.
+        self.batch(world, case, raw, calls).await?;
+        loop {
+            let seconds = self.batch(world, case, raw, calls).await?;
+            if seconds >= BATCH_SECONDS {
+                return Ok((calls, seconds));
+            }
+            calls *= 2;
+        }
     }
 
     async fn batch<T: Sample>(
@@ -89,8 +140,14 @@ impl Stopwatch {
         }
         world.barrier().await?;
         let start = Instant::now();
-        for root in roots {
-            case.call(world, root).await?;
+        if self.touches {
+            for root in roots {
+                case.touch_and_call(world, root).await?;
+            }
+        } else {
+            for root in roots {
+                case.call(world, root).await?;
+            }
         }
         self.slowest(world, start.elapsed()).await
     }
@@ -177,6 +234,20 @@ impl Overlap {
     }
 }
 
+impl Percentiles {
+    fn of(mut times: Vec<f64>) -> Self {
+        times.sort_by(f64::total_cmp);
+        let calls = times.len();
+        Self { median: times[calls / 2], p99: times[(calls * 99).div_ceil(100) - 1], calls }
+    }
+}
+
+/// How many calls of about `seconds` each to time one by one.
+fn calls_to_time(seconds: f64) -> usize {
+    let least = ((PATIENCE_SECONDS / seconds) as usize).clamp(MIN_CALLS, ENOUGH_CALLS);
+    ((FIGURE_SECONDS / seconds) as usize).clamp(least, MAX_CALLS)
+}
+
 fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
     times[times.len() / 2]
@@ -185,6 +256,21 @@ fn median(mut times: Vec<f64>) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_call_in_a_hundred_is_slower_than_the_99th_percentile() {
+        let times = (1..=2000).rev().map(f64::from).collect();
+        assert_eq!(
+            Percentiles::of(times),
+            Percentiles { median: 1001.0, p99: 1980.0, calls: 2000 }
+        );
+    }
+
+    #[test]
+    fn longer_calls_are_fewer() {
+        let seconds = [1e-7, 1.0 / 65536.0, 1e-3, 1.0 / 256.0, 1.0];
+        assert_eq!(seconds.map(calls_to_time), [100_000, 9_830, 2_000, 512, 100]);
+    }
 
     #[test]
     fn overlap_is_the_hidden_share_of_the_all_reduce() {

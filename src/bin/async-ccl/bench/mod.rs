@@ -11,6 +11,7 @@ mod op;
 mod raw;
 mod report;
 mod sizes;
+mod touch;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -71,6 +72,15 @@ pub struct Args {
     #[arg(long, ignore_case = true, default_value = "allocated")]
     buffers: Buffers,
 
+    /// Rewrite the whole input before each call, and read the whole result after it, as a training
+    /// step would. The times include that work. Only on the host
+    #[arg(long)]
+    touch: bool,
+
+    /// Time every call by itself, and report the median and the 99th percentile
+    #[arg(long)]
+    percentiles: bool,
+
     /// Print one JSON object per figure, and no table
     #[arg(long)]
     json: bool,
@@ -87,6 +97,11 @@ impl Args {
     fn is_on_host(&self) -> bool {
         self.devices.are_all("cpu")
     }
+
+    /// Whether the calls are also made straight to NCCL.
+    fn has_baseline(&self) -> bool {
+        self.devices.are_all("cuda") && !self.percentiles
+    }
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
@@ -96,6 +111,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
         args.is_on_host() || args.buffers == Buffers::Allocated,
         "only the host can adopt buffers"
     );
+    ensure!(args.is_on_host() || !args.touch, "--touch needs buffers on the host");
     let Some(placement) = Placement::from_env()? else { return start_ranks(&args, &sizes) };
     // Threads inherit the binding, so it comes before the library starts any. An accelerator has
     // several that are busy at once.
@@ -153,10 +169,10 @@ async fn be_a_rank(args: &Args, placement: &Placement, sizes: &[Size]) -> Result
 
 async fn sweep<T: Sample>(world: &mut Group, args: &Args, sizes: &[Size]) -> Result<()> {
     let mut report = Report::new(world, T::TYPE, args);
-    let mut stopwatch = Stopwatch::new(args.is_on_host())?;
+    let mut stopwatch = Stopwatch::new(args.is_on_host(), args.touch)?;
     #[cfg_attr(not(feature = "cuda"), allow(unused_mut))]
     let mut computes = vec![Compute::Sleep, Compute::Cpu];
-    let raw = args.devices.are_all("cuda").then(|| Raw::new(world)).transpose()?;
+    let raw = args.has_baseline().then(|| Raw::new(world)).transpose()?;
     #[cfg(feature = "cuda")]
     if raw.is_some() {
         computes.push(Compute::Kernel(Box::new(kernel::Kernel::load(world.device()).await?)));
@@ -180,6 +196,12 @@ async fn sweep<T: Sample>(world: &mut Group, args: &Args, sizes: &[Size]) -> Res
                 }
                 continue;
             }
+            if args.percentiles {
+                let times = stopwatch.percentiles(world, &mut case).await?;
+                case.verify(world).await?;
+                report.percentiles(op, case.size(), &times)?;
+                continue;
+            }
             let seconds = stopwatch.latency(world, &mut case, None).await?;
             case.verify(world).await?;
             let mut raw_seconds = None;
@@ -198,6 +220,9 @@ async fn sweep<T: Sample>(world: &mut Group, args: &Args, sizes: &[Size]) -> Res
 fn obstacle<T: Sample>(world: &mut Group, op: Op, args: &Args) -> Result<Option<&'static str>> {
     if world.size() == 1 && matches!(op, Op::Broadcast | Op::SendRecv) {
         return Ok(Some("it needs 2 ranks"));
+    }
+    if op == Op::Overlap && (args.touch || args.percentiles) {
+        return Ok(Some("--touch and --percentiles do not apply to it"));
     }
     let Some(reduction) = op.reduction().filter(|_| !args.is_on_host()) else { return Ok(None) };
     let mut offered = [world.device().capabilities().supports_reduction(T::TYPE, reduction).into()];

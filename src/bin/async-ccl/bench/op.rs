@@ -67,6 +67,11 @@ impl Op {
         matches!(self, Self::AllGather | Self::ReduceScatter | Self::AllToAll)
     }
 
+    /// How many figures' worth of time one call takes.
+    pub fn legs(self) -> usize {
+        if self == Self::SendRecv { 2 } else { 1 }
+    }
+
     pub fn reduction(self) -> Option<ReduceOp> {
         match self {
             Self::AllReduce | Self::ReduceScatter | Self::Overlap => Some(ReduceOp::Sum),

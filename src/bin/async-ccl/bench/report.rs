@@ -7,7 +7,7 @@ use async_ccl::{ElementType, Group};
 use serde::Serialize;
 
 use super::Args;
-use super::measure::{Compute, Overlap};
+use super::measure::{Compute, Overlap, Percentiles};
 use super::op::Op;
 use super::sizes::Size;
 
@@ -16,6 +16,7 @@ pub struct Report {
     silent: bool,
     json: bool,
     has_baseline: bool,
+    has_tail: bool,
     has_heading: bool,
 }
 
@@ -27,6 +28,7 @@ struct Setup {
     ranks: usize,
     r#type: String,
     buffers: &'static str,
+    touch: bool,
     #[serde(flatten)]
     accelerator: Option<Accelerator>,
 }
@@ -46,6 +48,13 @@ struct Baseline {
     added_us: f64,
 }
 
+/// The slow end of calls that were timed one by one.
+#[derive(Serialize)]
+struct Tail {
+    p99_us: f64,
+    calls: usize,
+}
+
 #[derive(Serialize)]
 struct Figure {
     op: &'static str,
@@ -63,6 +72,8 @@ enum Detail {
         bus_gb_per_s: f64,
         #[serde(flatten)]
         baseline: Option<Baseline>,
+        #[serde(flatten)]
+        tail: Option<Tail>,
     },
     Overlap {
         comm_us: f64,
@@ -94,10 +105,17 @@ impl Report {
             ranks: world.size(),
             r#type: element.to_string(),
             buffers: args.buffers.name(),
+            touch: args.touch,
             accelerator,
         };
-        let has_baseline = args.devices.are_all("cuda");
-        Self { setup, silent: world.rank() != 0, json: args.json, has_baseline, has_heading: false }
+        Self {
+            setup,
+            silent: world.rank() != 0,
+            json: args.json,
+            has_baseline: args.has_baseline(),
+            has_tail: args.percentiles,
+            has_heading: false,
+        }
     }
 
     pub fn latency(
@@ -111,14 +129,31 @@ impl Report {
             raw_us: rounded(raw * 1e6),
             added_us: rounded((seconds - raw) * 1e6),
         });
+        self.print(self.figure(op, size, seconds, baseline, None))
+    }
+
+    pub fn percentiles(&mut self, op: Op, size: Size, times: &Percentiles) -> io::Result<()> {
+        let tail = Tail { p99_us: rounded(times.p99 * 1e6), calls: times.calls };
+        self.print(self.figure(op, size, times.median, None, Some(tail)))
+    }
+
+    fn figure(
+        &self,
+        op: Op,
+        size: Size,
+        seconds: f64,
+        baseline: Option<Baseline>,
+        tail: Option<Tail>,
+    ) -> Figure {
         let bus_bytes = size.0 as f64 * op.bus_factor(self.setup.ranks);
-        self.print(Figure {
+        let bus_gb_per_s = rounded(bus_bytes / seconds / 1e9);
+        Figure {
             op: op.name(),
             bytes: size.0,
             mode: "await",
             median_us: rounded(seconds * 1e6),
-            detail: Detail::Latency { bus_gb_per_s: rounded(bus_bytes / seconds / 1e9), baseline },
-        })
+            detail: Detail::Latency { bus_gb_per_s, baseline, tail },
+        }
     }
 
     pub fn overlap(&mut self, size: Size, compute: &Compute, times: &Overlap) -> io::Result<()> {
@@ -167,8 +202,9 @@ impl Report {
     fn print_table_row(&mut self, figure: Figure) -> io::Result<()> {
         let mut out = io::stdout().lock();
         if !std::mem::replace(&mut self.has_heading, true) {
-            let Setup { ranks, transport, r#type, buffers, accelerator, .. } = &self.setup;
-            writeln!(out, "{ranks} ranks over {transport}, {type}, {buffers} buffers")?;
+            let Setup { ranks, transport, r#type, buffers, touch, accelerator, .. } = &self.setup;
+            let touched = if *touch { ", rewritten and read at each call" } else { "" };
+            writeln!(out, "{ranks} ranks over {transport}, {type}, {buffers} buffers{touched}")?;
             if let Some(Accelerator { device, description, library }) = accelerator {
                 writeln!(out, "rank 0: {device} ({description}), {library}")?;
             }
@@ -180,15 +216,21 @@ impl Report {
             if self.has_baseline {
                 write!(out, "{:>18}{:>22}", "raw NCCL (us)", "awaiting adds (us)")?;
             }
+            if self.has_tail {
+                write!(out, "{:>24}{:>10}", "99th percentile (us)", "calls")?;
+            }
             writeln!(out)?;
         }
         let Figure { op, mode, median_us, .. } = figure;
         let size = Size(figure.bytes);
         match figure.detail {
-            Detail::Latency { bus_gb_per_s, baseline } => {
+            Detail::Latency { bus_gb_per_s, baseline, tail } => {
                 write!(out, "{op:20}{size:>12}{median_us:>16.2}{bus_gb_per_s:>24.3}")?;
                 if let Some(Baseline { raw_us, added_us }) = baseline {
                     write!(out, "{raw_us:>18.2}{added_us:>22.2}")?;
+                }
+                if let Some(Tail { p99_us, calls }) = tail {
+                    write!(out, "{p99_us:>24.2}{calls:>10}")?;
                 }
                 writeln!(out)
             }
