@@ -8,6 +8,8 @@ mod failures {
     mod cancellation;
     mod deadlines;
     mod faults;
+    #[cfg(target_os = "linux")]
+    mod hub;
     mod kills;
     #[cfg(target_os = "linux")]
     mod leaks;

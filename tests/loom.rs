@@ -181,11 +181,19 @@ fn memory_that_is_not_being_written_is_never_written_again_and_is_known_to_be_in
 /// An engine's flags, and whether it has work behind its lock.
 type Engine = (Duty, Mutex<bool>);
 
-/// The driver's visit. Returns the flags, and whether it saw the work.
+/// The driver's visit. Returns the flags, and whether it saw the work or will look again.
 fn visit((duty, work): &Engine, without: Without) -> (u8, bool) {
     let was_there = *work.lock().unwrap();
     let flags = duty.take();
-    (flags, was_there || (without.keeps(Recheck) && *work.lock().unwrap()))
+    let is_seen = was_there || (without.keeps(Recheck) && *work.lock().unwrap());
+    if duty.pause() && without.keeps(Recheck) {
+        return visit_again(duty, work);
+    }
+    (flags, is_seen)
+}
+
+fn visit_again(duty: &Duty, work: &Mutex<bool>) -> (u8, bool) {
+    (duty.take(), *work.lock().unwrap())
 }
 
 #[test]

@@ -152,7 +152,8 @@ impl<T: Element> Buffer<T> {
     pub async fn write(&mut self) -> Result<&mut [T]> {
         self.check_on_host()?;
         let region = self.settled(Mode::Write).await?;
-        // SAFETY: every access has retired, and queuing another needs `self`.
+        self.storage.check(0..region.len(), Mode::Write)?;
+        // SAFETY: every access has retired and left no straggler, and queuing another needs `self`.
         Ok(unsafe { region.as_mut_slice() })
     }
 

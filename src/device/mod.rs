@@ -23,7 +23,6 @@ use crate::backend::vendor::{Accelerator, OwnedStream};
 use crate::element::Element;
 use crate::error::{Error, Result};
 use crate::memory::Location;
-use crate::sched::Access;
 
 /// Where buffers live and work runs.
 ///
@@ -141,8 +140,8 @@ impl Device {
 
     /// Checks that all of `accesses` are to this device's memory.
     #[inline]
-    pub(crate) fn check_holds(&self, accesses: &[Access]) -> Result<()> {
-        match accesses.iter().map(Access::location).find(|&found| found != self.location()) {
+    pub(crate) fn check_holds(&self, mut buffers: impl Iterator<Item = Location>) -> Result<()> {
+        match buffers.find(|&found| found != self.location()) {
             Some(found) => {
                 Err(Error::invalid(format!("a buffer is on {found}, but must be on {self}")))
             }

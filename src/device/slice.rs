@@ -13,7 +13,7 @@ use smallvec::smallvec;
 use super::{Buffer, Device};
 use crate::call::OpKind;
 use crate::element::{Element, ElementType};
-use crate::sched::{Access, Mode, Storage, Task};
+use crate::sched::{Access, Claim, Mode, Storage, Task};
 
 /// A range of a buffer, with its element type as a value.
 #[derive(Clone, Copy)]
@@ -26,7 +26,7 @@ pub(crate) struct RawSlice<'a> {
     pub(crate) len: usize,
 }
 
-impl RawSlice<'_> {
+impl<'a> RawSlice<'a> {
     #[track_caller]
     pub(crate) fn slice(self, range: impl RangeBounds<usize>) -> Self {
         let start = match range.start_bound() {
@@ -50,6 +50,11 @@ impl RawSlice<'_> {
     #[inline]
     pub(crate) fn access(self, mode: Mode) -> Access {
         Access::new(self.storage, self.bytes(), mode)
+    }
+
+    #[inline]
+    pub(crate) fn to_claim(self, mode: Mode) -> Claim<'a> {
+        Claim::new(self.storage, self.bytes(), mode)
     }
 
     /// A task on no stream, for a range that no pending work conflicts with. So it is ready.

@@ -105,7 +105,7 @@ impl Stream {
     {
         let mut accesses = Accesses::new();
         let captured = args.capture(&mut accesses);
-        if let Err(error) = Device::host().check_holds(&accesses) {
+        if let Err(error) = Device::host().check_holds(accesses.iter().map(|it| it.location())) {
             return self.refuse(OpKind::Launch, accesses, error);
         }
         self.submit(OpKind::Launch, accesses, move || {
@@ -135,7 +135,9 @@ impl Stream {
         }
         let from = (accesses[0].region(), src.device.accelerator());
         let to = (accesses[1].region(), dst.device.accelerator());
-        match self.queue().filter(|_| src.len > 0 && self.device.check_holds(&accesses).is_ok()) {
+        match self.queue().filter(|_| {
+            src.len > 0 && self.device.check_holds(accesses.iter().map(|it| it.location())).is_ok()
+        }) {
             Some(queue) => {
                 let OwnedStream { device, handle, .. } = *queue.stream;
                 // SAFETY: the flight holds the stream and both ranges.

@@ -324,12 +324,12 @@ impl Group {
     }
 
     /// A call that uses this rank's share of `data` in one mode, and the others in another.
-    fn draft_in_place(
+    fn draft_in_place<'a>(
         &self,
         kind: OpKind,
-        data: RawSlice<'_>,
+        data: RawSlice<'a>,
         [own, others]: [Mode; 2],
-    ) -> (Draft, Result<Vec<Span>>) {
+    ) -> (Draft<'a>, Result<Vec<Span>>) {
         let mut draft = Draft::sized(kind, data.slice(..data.len / self.size()));
         let shares = share_len(data, self.size()).map(|each| {
             let share = |rank: usize| data.slice(rank * each..(rank + 1) * each);

@@ -2,29 +2,32 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::Group;
-use crate::backend::host::{Engine, Express, Request};
+use super::membership::Membership;
+use crate::backend::host::{Engine, Express, Post, Request};
 use crate::backend::vendor::Channel;
 use crate::call::{Call, Note, OpKind, Shape};
 use crate::device::{Device, RawSlice};
 use crate::element::ReduceOp;
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Layout, Plan, Span};
-use crate::sched::{Access, Accesses, Executor, Mode, Task, Work};
+use crate::sched::{Accesses, Claim, Executor, Mode, Task, Work};
 use crate::timeline;
 
 /// A call being put together. Its ranges are added before it is checked, so that a refused call
 /// marks what it would have written.
-pub(super) struct Draft {
+pub(super) struct Draft<'a> {
     pub(super) call: Call,
     pub(super) shape: Shape,
-    pub(super) accesses: Accesses,
+    pub(super) claims: SmallVec<[Claim<'a>; 2]>,
 }
 
-impl Draft {
+impl<'a> Draft<'a> {
     #[inline]
     pub(super) fn new(kind: OpKind) -> Self {
-        Self { call: Call::new(kind), shape: Shape::Even, accesses: Accesses::new() }
+        Self { call: Call::new(kind), shape: Shape::Even, claims: SmallVec::new() }
     }
 
     /// A call whose type and count are those of `data`.
@@ -51,31 +54,50 @@ impl Draft {
     }
 
     /// Adds a range, and returns it as plans know it.
-    #[inline]
-    pub(super) fn add(&mut self, slice: RawSlice<'_>, mode: Mode) -> Span {
-        let access = slice.access(mode);
-        let span = Span { buffer: self.accesses.len(), start: 0, len: access.len() };
-        self.accesses.push(access);
+    #[inline(always)]
+    pub(super) fn add(&mut self, slice: RawSlice<'a>, mode: Mode) -> Span {
+        let span =
+            Span { buffer: self.claims.len(), start: 0, len: slice.len * slice.element.size() };
+        self.claims.push(slice.to_claim(mode));
         span
     }
 
+    #[inline]
+    pub(super) fn accesses(&self) -> Accesses {
+        self.claims.iter().map(|claim| claim.to_access()).collect()
+    }
+
     /// Adds a range that only some ranks use.
-    pub(super) fn add_if(&mut self, is_used: bool, slice: RawSlice<'_>, mode: Mode) -> Span {
+    pub(super) fn add_if(&mut self, is_used: bool, slice: RawSlice<'a>, mode: Mode) -> Span {
         if is_used { self.add(slice, mode) } else { Span::EMPTY }
     }
 }
 
 impl Group {
     /// Issues a collective. If the common checks pass, `plan` makes the rest and plans it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn collective(
         &mut self,
         mut draft: Draft,
         plan: impl FnOnce(usize, Layout) -> Result<Plan>,
     ) -> Work {
         self.collectives += 1;
-        let (sequence, channel) = (self.collectives, self.route(&mut draft.call));
-        let plan = self.check(&draft).and_then(|()| plan(self.rank(), self.membership.layout));
+        self.route(&mut draft.call);
+        if let Err(cause) = self.check(&draft) {
+            return self.queue_collective(draft, Err(cause));
+        }
+        let plan = plan(self.rank(), self.membership.layout);
+        match &plan {
+            Ok(plan) if Express::suits(&draft.call, plan) && self.can_rush(&draft) => {
+                self.rush(&draft, plan)
+            }
+            _ => self.queue_collective(draft, plan),
+        }
+    }
+
+    #[inline(never)]
+    fn queue_collective(&mut self, draft: Draft, plan: Result<Plan>) -> Work {
+        let sequence = self.collectives;
         let plan = plan.map_err(|cause| refusal(&draft.call, sequence, &cause));
         if let Some(hierarchy) = self.hierarchy_for(&draft) {
             return self.collective_across(&hierarchy, draft, plan);
@@ -85,11 +107,10 @@ impl Group {
         {
             return self.collective_by(convoy.clone(), draft, plan);
         }
-        match (channel, plan) {
+        match (self.channel_for(&draft.call), plan) {
             (Some(channel), Ok(plan)) => {
                 channel.submit_collective(|| self.request(draft, sequence, channel.clone()), plan)
             }
-            (None, Ok(plan)) if self.can_rush(&draft, &plan) => self.rush(draft, plan),
             (_, plan) => {
                 let request = self.request(draft, sequence, self.membership.engine.clone());
                 let work = request.task.work();
@@ -99,31 +120,29 @@ impl Group {
         }
     }
 
-    #[inline]
-    fn can_rush(&self, draft: &Draft, plan: &Plan) -> bool {
-        Express::suits(&draft.call, plan)
-            && !self.membership.layout.networked
+    /// Whether a call that has passed its checks may try the engine's short cut.
+    #[inline(always)]
+    fn can_rush(&self, draft: &Draft) -> bool {
+        let Membership { layout, hierarchy, convoy, .. } = &self.membership;
+        !(layout.networked || draft.call.on_device || hierarchy.is_some() || convoy.is_some())
             && self.options.are_plain()
             && matches!(draft.shape, Shape::Even)
             && !timeline::is_on()
-            && draft.accesses.iter().all(Access::is_idle)
+            && draft.claims.iter().all(|claim| claim.is_idle())
     }
 
     /// Issues the last collective that was called by the engine's short cut.
     #[inline]
-    fn rush(&mut self, draft: Draft, plan: Plan) -> Work {
-        let (engine, sequence) = (&self.membership.engine, self.collectives);
-        let op = Express { call: &draft.call, sequence, plan: &plan, accesses: &draft.accesses };
-        let Some(queue) = engine.rush(&op) else {
-            return Work::succeeded(draft.call.kind, sequence, &mut self.spare);
+    fn rush(&self, draft: &Draft, plan: &Plan) -> Work {
+        let (engine, sequence, call) = (&self.membership.engine, self.collectives, &draft.call);
+        let Some(queue) = engine.rush(&Express { call, sequence, plan, claims: &draft.claims })
+        else {
+            return Work::succeeded(call.kind, sequence);
         };
-        let Draft { call, accesses, .. } = draft;
-        let task = Task::new(call.kind, sequence, Some(engine.clone()), accesses, None, |_| ());
+        let (executor, deadline) = (Some(engine.clone() as _), self.settings.deadline);
+        let task = Task::new(call.kind, sequence, executor, draft.accesses(), None, |_| ());
         let work = task.work();
-        queue(
-            Request { task, call, note: None, deadline: self.settings.deadline, cargo: None },
-            plan,
-        );
+        queue(Request { task, call: *call, note: None, deadline, cargo: None }, plan.clone());
         work
     }
 
@@ -140,12 +159,19 @@ impl Group {
             Draft::sized(kind, data).with(|call| (call.rank, call.tag) = (Some(peer), tag));
         draft.add(data, mode);
         self.transfers += 1;
-        let (sequence, channel) = (self.transfers, self.route(&mut draft.call));
+        self.route(&mut draft.call);
+        let sequence = self.transfers;
         let checked = self.check(&draft).map_err(|cause| refusal(&draft.call, sequence, &cause));
+        if checked.is_ok() && self.can_rush(&draft) {
+            let post = Post { call: &draft.call, sequence, peer, data: draft.claims[0].region() };
+            if self.membership.engine.rush_transfer(&post) {
+                return Work::succeeded(kind, sequence);
+            }
+        }
         if let Some(hierarchy) = self.hierarchy_for(&draft) {
             return self.staged(&hierarchy, draft, sequence, checked, Engine::submit_transfer);
         }
-        match (channel, checked) {
+        match (self.channel_for(&draft.call), checked) {
             (Some(channel), Ok(())) => {
                 let mut open = self.open.take();
                 let request = || self.request(draft, sequence, channel.clone());
@@ -170,20 +196,23 @@ impl Group {
         }
     }
 
-    /// The vendor's communicator, if the data of `call` is to be on the group's accelerator.
+    /// Says whether the data of `call` is for the group's vendor's library to move.
     #[inline]
-    fn route(&self, call: &mut Call) -> Option<Arc<Channel>> {
-        let channel = self.membership.channel.as_ref()?;
-        call.on_device = call.element.is_some() && !self.options.on_host;
-        call.on_device.then(|| channel.clone())
+    fn route(&self, call: &mut Call) {
+        call.on_device =
+            self.membership.channel.is_some() && call.element.is_some() && !self.options.on_host;
+    }
+
+    fn channel_for(&self, call: &Call) -> Option<Arc<Channel>> {
+        self.membership.channel.clone().filter(|_| call.on_device)
     }
 
     /// The checks that every kind of call shares.
-    #[inline]
-    fn check(&self, Draft { call, accesses, .. }: &Draft) -> Result<()> {
+    #[inline(always)]
+    fn check(&self, Draft { call, claims, .. }: &Draft) -> Result<()> {
         let device = if self.options.on_host { &Device::host() } else { &self.device };
         if call.element.is_some() {
-            device.check_holds(accesses)?;
+            device.check_holds(claims.iter().map(|claim| claim.location()))?;
         }
         if let Some(rank) = call.rank.filter(|&rank| rank >= self.size()) {
             return Err(Error::invalid(format!(
@@ -216,7 +245,8 @@ impl Group {
         sequence: u64,
         executor: Arc<dyn Executor>,
     ) -> Request {
-        let (Draft { call, shape, accesses }, options) = (draft, &self.options);
+        let (accesses, Draft { call, shape, .. }, options) =
+            (draft.accesses(), draft, &self.options);
         let order = options.stream.as_ref().map(|stream| &stream.order);
         let task =
             Task::new(call.kind, sequence, Some(executor), accesses, order.cloned(), |node| {

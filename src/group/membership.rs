@@ -84,11 +84,14 @@ impl Roster {
         let networked = cards.iter().skip(1).any(|card| !card.shares_memory_with(&cards[0]));
         // A switch joins only ranks that both dial it, which rules out links on demand.
         let is_switched = cards.iter().any(Card::is_behind_switch);
-        let tree = Tree::new(&Card::hosts(&cards)).filter(|_| !is_switched);
+        let hosts = Card::hosts(&cards);
+        let tree = Tree::new(&hosts).filter(|_| !is_switched);
+        let team = tree.as_ref().map_or(size, |tree| tree.widest());
+        let crowded = hosts.len() == 1 && tree.is_none() && cards[0].is_crowded_among(&cards);
         Ok(Self {
             id,
             rank,
-            layout: Layout::new(size, tree.as_ref().map_or(size, |tree| tree.widest()), networked),
+            layout: Layout { crowded, ..Layout::new(size, team, networked) },
             cards: cards.into(),
             seat: tree.map(|tree| tree.seat(rank)),
             token: settings.token.clone(),

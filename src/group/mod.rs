@@ -84,8 +84,6 @@ pub struct Group {
     batched: Vec<Arc<Node>>,
     /// The launch that a batch's sends and receives on a device are joining.
     open: Option<Arc<Shipment>>,
-    /// For [`Work::succeeded`](crate::Work::succeeded).
-    spare: Option<Arc<Node>>,
     recovering: Recovering,
 }
 
@@ -110,7 +108,6 @@ impl Group {
             options: Options::default(),
             batched: Vec::new(),
             open: None,
-            spare: None,
             recovering: Recovering::default(),
         }
     }

@@ -137,10 +137,10 @@ impl Group {
     }
 
     /// `targets` is what to mark if the call is refused.
-    fn issue_all_to_all_v(
+    fn issue_all_to_all_v<'a>(
         &mut self,
         element: ElementType,
-        pieces: Result<[Pieces<'_>; 2]>,
+        pieces: Result<[Pieces<'a>; 2]>,
         targets: &[RawSlice<'_>],
     ) -> Work {
         let mut draft = Draft::new(OpKind::AllToAll).with(|call| call.element = Some(element));
@@ -150,7 +150,7 @@ impl Group {
             let [send, recv] =
                 [&srcs, &dsts].map(|pieces| pieces.iter().map(|piece| piece.len).collect());
             draft.shape = Shape::Pairs { send, recv };
-            let add = |(pieces, mode): (Pieces<'_>, _)| {
+            let add = |(pieces, mode): (Pieces<'a>, _)| {
                 Parts::Listed(pieces.iter().map(|&piece| draft.add(piece, mode)).collect())
             };
             Ok([(srcs, Read), (dsts, Write)].map(add))

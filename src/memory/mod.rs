@@ -2,6 +2,7 @@
 
 mod arena;
 mod file;
+mod stores;
 
 use std::any::Any;
 use std::fmt;
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::arena::{Arena, PeerArena};
 pub(crate) use self::file::SharedFile;
+pub(crate) use self::stores::Stores;
 use crate::element::Element;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -113,11 +115,27 @@ impl Region {
     /// # Safety
     ///
     /// Both are alive, they are the same bytes or disjoint, and nothing else touches this one.
+    #[inline]
     pub(crate) unsafe fn copy_from(self, source: Self) {
         assert_eq!(self.len, source.len);
-        if self.start != source.start {
+        // Some CPUs take over 100 ns to copy nothing from a dangling pointer.
+        if self.start != source.start && self.len > 0 {
             // SAFETY: the caller's promise.
             unsafe { self.start.copy_from_nonoverlapping(source.start, self.len) }
+        }
+    }
+
+    /// Like [`copy_from`](Self::copy_from), with the given kind of stores.
+    ///
+    /// # Safety
+    ///
+    /// As for `copy_from`.
+    #[inline]
+    pub(crate) unsafe fn store_from(self, source: Self, stores: Stores) {
+        assert_eq!(self.len, source.len);
+        if self.start != source.start && self.len > 0 {
+            // SAFETY: the caller's promise.
+            unsafe { stores.copy(source.start, self.start, self.len) }
         }
     }
 }

@@ -7,16 +7,21 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use futures::future::{Join, Ready, join, ready};
+use futures::future::{Join, Ready, join, poll_fn, ready};
 use futures::stream::{FuturesUnordered, Stream, StreamExt};
 use parking_lot::Mutex;
 
 use crate::runtime::{self, block_on};
+use crate::sched;
 use crate::{Error, ErrorKind, Result, Work};
 
 /// The deadline that members get once the set's has passed. It leaves time for a roll call, so
 /// that the error names the right ranks.
 const GRACE: Duration = Duration::from_millis(200);
+
+/// A longer wait sleeps until it is over. Waking for every member would take the core from the
+/// thread that does the work.
+const EAGERNESS: Duration = Duration::from_micros(100);
 
 /// Operations that share one deadline and are cancelled together, as a [`Stream`] of
 /// `(index, result)` in the order that they finish.
@@ -116,10 +121,18 @@ impl WorkSet {
 
     /// Waits until every member has succeeded, or one has failed.
     pub async fn wait(&mut self) -> Result<()> {
-        while let Some((_, result)) = self.next().await {
-            result?;
+        let start = Instant::now();
+        loop {
+            let next = poll_fn(|cx| match self.poll_next_unpin(cx) {
+                Poll::Pending if self.len() > 1 && start.elapsed() > EAGERNESS => Poll::Ready(None),
+                polled => polled.map(Some),
+            });
+            match next.await {
+                Some(Some((_, result))) => result?,
+                Some(None) => return Ok(()),
+                None => drop(self.members.all().await),
+            }
         }
-        Ok(())
     }
 
     /// Like [`wait`](Self::wait), for at most `timeout` in all.
@@ -171,6 +184,11 @@ impl WorkSet {
 }
 
 impl Members {
+    fn all(&self) -> Work {
+        let members = Vec::from_iter(self.0.lock().values().cloned());
+        sched::all(members)
+    }
+
     /// Last first, so that withdrawing one member never lets the next begin.
     fn each(&self, action: impl FnMut(Work)) {
         let members = Vec::from_iter(self.0.lock().values().rev().cloned());

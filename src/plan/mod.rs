@@ -7,7 +7,7 @@
 //! Whoever runs a plan keeps to three rules, and may otherwise go in any order:
 //!
 //! 1. Pieces go to each peer in round order, and not before [`Plan::needs`] rounds are taken.
-//! 2. Rounds are taken in order, each after all of its sends have gone.
+//! 2. Rounds are taken in order, each after all of its sends have gone if [`Plan::sends_first`].
 //! 3. A piece may be *lent*, and so read at any time until the peer has taken it, only if
 //!    [`Plan::may_lend`]. The collective is not over while a piece is on loan.
 //!
@@ -30,21 +30,33 @@ pub(crate) use self::tree::{Seat, Tree};
 /// Shares begin at multiples of this, so that ranks reduce whole elements and whole cache lines.
 const GRAIN: usize = 64;
 
+/// The rank that does the work when one does it for all.
+const HUB: usize = 0;
+
 /// What every rank of a group knows about it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
     pub(crate) size: usize,
     /// Whether any two ranks talk over TCP.
     pub(crate) networked: bool,
-    /// The most bytes sent to one peer in a round. A round's pieces fit in a core's cache.
+    /// Whether the ranks take turns on one host's cores, so that all their work adds up.
+    pub(crate) crowded: bool,
+    /// The most bytes sent to one peer in a round: a power of two that suits a core's cache.
     pub(crate) piece: usize,
 }
 
 impl Layout {
     /// For `size` ranks that work in teams of at most `team`.
     pub(crate) fn new(size: usize, team: usize, networked: bool) -> Self {
-        let piece = ((512 << 10) >> team.next_power_of_two().ilog2()).clamp(16 << 10, 256 << 10);
-        Self { size, networked, piece }
+        // Over TCP each piece costs several system calls.
+        let round = if networked { 2 << 20 } else { 512 << 10 };
+        let piece = (round / team.next_power_of_two().max(2)).max(16 << 10);
+        Self { size, networked, crowded: false, piece }
+    }
+
+    /// Whether an all-reduce of `bytes` is fastest with the fewest frames in all.
+    fn prefers_a_hub(self, bytes: usize) -> bool {
+        self.crowded && self.networked && self.size > 2 && bytes <= 256 << 10
     }
 
     /// Whether an all-reduce of `bytes` is faster with one exchange of everything than with two
@@ -112,6 +124,7 @@ impl Parts {
         }
     }
 
+    #[inline]
     fn longest(&self) -> usize {
         match self {
             Self::Same(span) | Self::Only(_, span) | Self::Consecutive(span) => span.len,
@@ -142,6 +155,10 @@ enum Algorithm {
     /// For each chunk of one piece per rank: a round in which every rank reduces its share, and
     /// one in which it collects the other shares. Each rank sends `2 (n - 1) / n` times the data.
     AllReduce { src: Span, dst: Span },
+    /// The hub of an all-reduce: it reduces a piece from every rank, and then sends them the result.
+    Hub { src: Span, dst: Span },
+    /// The other ranks of that, which hear only from the hub.
+    Spoke { src: Span, dst: Span },
     /// One round without data.
     Barrier,
     /// Two rounds without data, between which something else moves it.
@@ -168,12 +185,14 @@ impl Phase {
 
 impl Plan {
     /// Sends `from` and receives `to`: every collective that does no arithmetic.
+    #[inline]
     pub(crate) fn exchange(rank: usize, layout: Layout, from: Parts, to: Parts) -> Self {
         let rounds = pieces(from.longest().max(to.longest()), layout.piece);
         Self::new(rank, layout, Algorithm::Move { from, to }, rounds)
     }
 
     /// Moves no data.
+    #[inline]
     pub(crate) fn barrier(rank: usize, layout: Layout) -> Self {
         Self::new(rank, layout, Algorithm::Barrier, 1)
     }
@@ -184,6 +203,7 @@ impl Plan {
     }
 
     /// Sends `from` and reduces what every rank sends `into` one span, which may be empty.
+    #[inline]
     pub(crate) fn reduce(rank: usize, layout: Layout, from: Parts, into: Span) -> Self {
         let rounds = pieces(from.longest(), layout.piece);
         let may_lend = !matches!(from, Parts::Same(src) if src == into);
@@ -191,7 +211,17 @@ impl Plan {
     }
 
     /// `src` and `dst` are the same span or disjoint. Ranks may differ in that.
+    #[inline]
     pub(crate) fn all_reduce(rank: usize, layout: Layout, src: Span, dst: Span) -> Self {
+        if layout.prefers_a_hub(src.len) {
+            let role = if rank == HUB {
+                Algorithm::Hub { src, dst }
+            } else {
+                Algorithm::Spoke { src, dst }
+            };
+            let plan = Self::new(rank, layout, role, pieces(src.len, layout.piece));
+            return Self { may_lend: false, ..plan };
+        }
         if layout.prefers_one_exchange(src.len) {
             return Self::reduce(rank, layout, Parts::Same(src), dst);
         }
@@ -199,6 +229,7 @@ impl Plan {
         Self::new(rank, layout, Algorithm::AllReduce { src, dst }, rounds)
     }
 
+    #[inline]
     fn new(rank: usize, layout: Layout, algorithm: Algorithm, rounds: usize) -> Self {
         let Layout { size, piece, .. } = layout;
         Self { algorithm, rank, size, piece, rounds, may_lend: true, divisor: size as f64 }
@@ -234,14 +265,27 @@ impl Plan {
     pub(crate) fn needs(&self, round: usize) -> usize {
         match (&self.algorithm, Phase::of(round)) {
             (Algorithm::AllReduce { .. }, Phase::Collect(chunk)) => (2 * chunk).max(1),
+            (Algorithm::Hub { .. }, _) => round + 1,
             _ => 0,
         }
     }
 
-    /// Whether all ranks hear from each other in `round`, even where there is no data.
+    /// Whether a round is taken only after its sends have gone. If not, they follow it.
     #[inline]
-    pub(crate) fn is_roll_call(&self, round: usize) -> bool {
-        round == 0 || self.is_escort()
+    pub(crate) fn sends_first(&self) -> bool {
+        !matches!(self.algorithm, Algorithm::Hub { .. })
+    }
+
+    /// Whether this rank hears from only one other, which speaks only if it has heard from all.
+    #[inline]
+    pub(crate) fn is_spoke(&self) -> bool {
+        matches!(self.algorithm, Algorithm::Spoke { .. })
+    }
+
+    /// Whether this rank and `peer` hear from each other in `round`, even where there is no data.
+    #[inline]
+    pub(crate) fn is_roll_call(&self, round: usize, peer: usize) -> bool {
+        (round == 0 && (peer == HUB || !self.is_spoke())) || self.is_escort()
     }
 
     /// The later round, if any, in which what a peer makes of the pieces of `round` comes back.
@@ -255,19 +299,26 @@ impl Plan {
     }
 
     /// All that this rank contributes towards the result of `peer`, whatever the rounds.
+    #[inline]
     pub(crate) fn source(&self, peer: usize) -> Span {
         match &self.algorithm {
             Algorithm::Move { from, .. } | Algorithm::Reduce { from, .. } => from.of(peer),
-            Algorithm::AllReduce { src, .. } => *src,
+            Algorithm::AllReduce { src, .. }
+            | Algorithm::Hub { src, .. }
+            | Algorithm::Spoke { src, .. } => *src,
             Algorithm::Barrier | Algorithm::Escort => Span::EMPTY,
         }
     }
 
     /// All that the contribution of `peer` goes into, whatever the rounds.
+    #[inline]
     pub(crate) fn target(&self, peer: usize) -> Span {
         match &self.algorithm {
             Algorithm::Move { to, .. } => to.of(peer),
-            Algorithm::Reduce { into: span, .. } | Algorithm::AllReduce { dst: span, .. } => *span,
+            Algorithm::Reduce { into: span, .. }
+            | Algorithm::AllReduce { dst: span, .. }
+            | Algorithm::Hub { dst: span, .. }
+            | Algorithm::Spoke { dst: span, .. } => *span,
             Algorithm::Barrier | Algorithm::Escort => Span::EMPTY,
         }
     }
@@ -291,7 +342,11 @@ impl Plan {
             (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
                 self.share(*dst, chunk, self.rank)
             }
-            (Algorithm::Barrier | Algorithm::Escort, _) => Span::EMPTY,
+            (Algorithm::Hub { src, .. } | Algorithm::Spoke { src, .. }, _) if peer == HUB => {
+                src.part(round, self.piece)
+            }
+            (Algorithm::Hub { dst, .. }, _) => dst.part(round, self.piece),
+            (Algorithm::Spoke { .. } | Algorithm::Barrier | Algorithm::Escort, _) => Span::EMPTY,
         }
     }
 
@@ -307,7 +362,9 @@ impl Plan {
             (Algorithm::AllReduce { dst, .. }, Phase::Collect(chunk)) => {
                 self.share(*dst, chunk, peer)
             }
-            (Algorithm::Barrier | Algorithm::Escort, _) => Span::EMPTY,
+            (Algorithm::Spoke { dst, .. }, _) if peer == HUB => dst.part(round, self.piece),
+            (Algorithm::Hub { dst, .. }, _) => dst.part(round, self.piece),
+            (Algorithm::Spoke { .. } | Algorithm::Barrier | Algorithm::Escort, _) => Span::EMPTY,
         }
     }
 
@@ -315,9 +372,8 @@ impl Plan {
     #[inline]
     pub(crate) fn round(&self, round: usize) -> Round {
         match (&self.algorithm, Phase::of(round)) {
-            (Algorithm::Move { .. }, _) | (Algorithm::AllReduce { .. }, Phase::Collect(_)) => {
-                Round::Copy
-            }
+            (Algorithm::Move { .. } | Algorithm::Spoke { .. }, _)
+            | (Algorithm::AllReduce { .. }, Phase::Collect(_)) => Round::Copy,
             _ => Round::Reduce,
         }
     }

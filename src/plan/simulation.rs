@@ -133,7 +133,10 @@ impl World<'_> {
         let mut meeting = self.ranks[me].meeting.take().unwrap();
         let moved = self.send(me, &mut meeting) | self.take(me, &mut meeting);
         let is_lent = |&peer: &usize| matches!(self.links.get(&(me, peer)), Some(Frame::Lent(_)));
-        let is_over = meeting.taken == meeting.plan.rounds() && !meeting.team.iter().any(is_lent);
+        let is_sent = |(&peer, &sent)| peer == me || sent == meeting.plan.rounds();
+        let is_over = meeting.taken == meeting.plan.rounds()
+            && meeting.team.iter().zip(&meeting.sent).all(is_sent)
+            && !meeting.team.iter().any(is_lent);
         self.ranks[me].meeting = Some(meeting).filter(|_| !is_over);
         moved || is_over
     }
@@ -142,7 +145,7 @@ impl World<'_> {
         let (rank, mut moved) = (&mut self.ranks[me], false);
         for (at, &peer) in team.iter().enumerate().filter(|&(_, &peer)| peer != me) {
             let (round, piece) = (sent[at], plan.sends(sent[at], at));
-            let has_frame = plan.is_roll_call(round) || piece.len > 0;
+            let has_frame = plan.is_roll_call(round, at) || piece.len > 0;
             if round == plan.rounds()
                 || plan.needs(round) > *taken
                 || (has_frame && self.links.contains_key(&(me, peer)))
@@ -167,10 +170,11 @@ impl World<'_> {
     fn take(&mut self, me: usize, meeting: &mut Meeting) -> bool {
         let Meeting { team, plan, sent, taken, settles } = meeting;
         let round = *taken;
-        let has_frame = |at: usize| plan.is_roll_call(round) || plan.takes(round, at).len > 0;
+        let has_frame = |at: usize| plan.is_roll_call(round, at) || plan.takes(round, at).len > 0;
         let is_ready = |(at, &peer): (usize, &usize)| {
             peer == me
-                || (sent[at] > round && (!has_frame(at) || self.links.contains_key(&(peer, me))))
+                || ((sent[at] > round || !plan.sends_first())
+                    && (!has_frame(at) || self.links.contains_key(&(peer, me))))
         };
         if round == plan.rounds() || !team.iter().enumerate().all(is_ready) {
             return false;

@@ -20,7 +20,7 @@ fn layouts() -> impl Iterator<Item = Layout> {
 
 #[test]
 fn all_reduce_folds_in_rank_order_in_place_or_not() {
-    for layout in layouts() {
+    for layout in layouts().chain(layouts().map(|layout| Layout { crowded: true, ..layout })) {
         for len in [0, 1, 5, 200, 4097, 8192, 20_001] {
             let dst = |rank: usize| rank % 2;
             let plan = |rank| Plan::all_reduce(rank, layout, span(0, len), span(dst(rank), len));

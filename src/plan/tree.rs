@@ -144,6 +144,20 @@ impl Tree {
         })
     }
 
+    /// The ranks that watch `rank`, or that it watches.
+    ///
+    /// Each dropout of the first level has a rail of a distant cell as its witness. Otherwise nobody
+    /// would know that it had exited, if its team went with it.
+    fn witnesses(&self, rank: usize) -> Vec<usize> {
+        let (level, (cell, position)) = (&self.levels[0], self.path(rank).next().unwrap_or_default());
+        let (cells, rails) = (level.cells(), level.rails);
+        if position >= rails {
+            return vec![self.ranks[level.starts[(cell + cells / 2) % cells] + position % rails]];
+        }
+        let watched = level.cell((cell + cells - cells / 2) % cells);
+        watched.skip(rails + position).step_by(rails).map(|index| self.ranks[index]).collect()
+    }
+
     /// The size of the largest team.
     pub(crate) fn widest(&self) -> usize {
         self.levels.iter().map(Level::widest).max().unwrap_or(0)
@@ -185,10 +199,10 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    /// The ranks that this one shares a team with. Each appears once.
+    /// The ranks that this one needs a link to from the start. Each appears once, and lists this one.
     pub(crate) fn neighbours(&self) -> impl Iterator<Item = usize> {
         let teams = self.tiers.iter().flat_map(|tier| tier.team.iter().copied());
-        teams.filter(|&peer| peer != self.rank)
+        teams.filter(|&peer| peer != self.rank).chain(self.tree.witnesses(self.rank))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The loop compiled for AVX2, with F16C to convert `f16`.
 
 use std::arch::x86_64::{
-    _MM_FROUND_TO_NEAREST_INT, _MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps, _mm256_cvtps_ph,
+    _MM_FROUND_TO_NEAREST_INT, _MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps, _mm256_cvtps_ph, __m256i, _mm256_stream_si256,
 };
 
 use bytemuck::cast;
@@ -26,10 +26,27 @@ pub(super) struct Avx2;
 impl Isa for Avx2 {
     type F16 = F16c;
 
+    /// Only AMD's CPUs have SSE4a. They see the pattern by themselves, and hints cost them 8%.
+    #[inline(always)]
+    fn wants_prefetching() -> bool {
+        !is_x86_feature_detected!("sse4a")
+    }
+
     #[inline(always)]
     fn prefetch(address: *const u8) {
         // SAFETY: every x86-64 CPU has the instruction, and it never faults, whatever the address.
         unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream<T: Copy>(to: *mut T, value: T) {
+        for at in 0..size_of::<T>() / size_of::<__m256i>() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let vector = (&raw const value).cast::<__m256i>().add(at).read_unaligned();
+                _mm256_stream_si256(to.cast::<__m256i>().add(at), vector);
+            }
+        }
     }
 
     #[target_feature(enable = "avx2,f16c")]

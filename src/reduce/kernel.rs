@@ -8,9 +8,13 @@
 
 use super::format::{F16, Format};
 use super::op::Op;
+use crate::memory::Stores;
 
 /// The number of elements in the short blocks that follow the last whole one.
 const SHORT_BLOCK: usize = 8;
+
+/// What [`Isa::stream`] needs its address and length to be multiples of.
+pub(super) const STREAM_GRAIN: usize = 32;
 
 const CACHE_LINE: usize = 64;
 
@@ -23,9 +27,26 @@ pub(super) trait Isa {
     /// Its best way to convert `f16`.
     type F16: Format<Stored = half::f16, Acc = f32>;
 
+    #[inline(always)]
+    fn wants_prefetching() -> bool {
+        false
+    }
+
     /// Hints that the cache line at `address` will soon be read.
     #[inline(always)]
     fn prefetch(_address: *const u8) {}
+
+    /// Writes `value` with [streaming](Stores::Streaming) stores, if it has them.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must support this instruction set. `to` is writable, and is not touched again before
+    /// [`Stores::finish`]. It and the size of `T`, which has no padding, keep to [`STREAM_GRAIN`].
+    #[inline(always)]
+    unsafe fn stream<T: Copy>(to: *mut T, value: T) {
+        // SAFETY: the caller's promise.
+        unsafe { to.write_unaligned(value) }
+    }
 
     /// Runs `job`, `BLOCK` elements at a time.
     ///
@@ -50,11 +71,16 @@ impl Isa for Portable {
 }
 
 /// The memory of a reduction with two or more sources.
+#[derive(Clone, Copy)]
 pub(super) struct Job<'a> {
     pub(super) first: *const u8,
     pub(super) second: *const u8,
     pub(super) rest: &'a [*const u8],
     pub(super) dst: *mut u8,
+    /// Further places for the result.
+    pub(super) copies: &'a [*mut u8],
+    /// Streaming only if no destination is a source, and all are aligned for it.
+    pub(super) stores: Stores,
     pub(super) count: usize,
 }
 
@@ -66,21 +92,25 @@ impl Job<'_> {
         // SAFETY: the caller vouches for the memory, and each block size divides the one before.
         unsafe {
             let done = self.blocks::<I, F, _, BLOCK>(op, 0);
-            let done = self.blocks::<I, F, _, SHORT_BLOCK>(op, done);
-            self.blocks::<I, F, _, 1>(op, done);
+            self.stores.finish();
+            let tail = Self { stores: Stores::Cached, ..*self };
+            let done = tail.blocks::<I, F, _, SHORT_BLOCK>(op, done);
+            tail.blocks::<I, F, _, 1>(op, done);
         }
     }
 
     /// Reduces all whole blocks from element `at`, a multiple of `N`, and returns their end.
     #[inline(always)]
     unsafe fn blocks<I: Isa, F: Format, O: Op<F::Acc>, const N: usize>(
-        &self,
+        self,
         op: O,
         mut at: usize,
     ) -> usize {
         let end = self.count - self.count % N;
         // Prefetching stays within the job, as another core may be writing what lies beyond.
-        let prefetch_end = end.saturating_sub(PREFETCH_DISTANCE / size_of::<F::Stored>());
+        let prefetch_end =
+            end.saturating_sub(PREFETCH_DISTANCE / size_of::<F::Stored>());
+        let prefetch_end = if I::wants_prefetching() { prefetch_end } else { 0 };
         while at < end {
             if at < prefetch_end {
                 self.prefetch::<I, F::Stored, N>(at);
@@ -95,11 +125,28 @@ impl Job<'_> {
                 for lane in &mut acc {
                     *lane = op.finish(*lane);
                 }
-                store::<F, N>(self.dst, at, acc);
+                let result = F::narrow(acc);
+                self.store::<I, _, N>(self.dst, at, result);
+                for &copy in self.copies {
+                    self.store::<I, _, N>(copy, at, result);
+                }
             }
             at += N;
         }
         end
+    }
+
+    /// Writes elements `at..at + N` of a destination.
+    #[inline(always)]
+    unsafe fn store<I: Isa, T: Copy, const N: usize>(&self, dst: *mut u8, at: usize, result: [T; N]) {
+        // SAFETY: the range is writable. Only long blocks are streamed, and `run` finishes them.
+        unsafe {
+            let place = dst.cast::<T>().add(at);
+            match self.stores {
+                Stores::Streaming => I::stream(place.cast(), result),
+                Stores::Cached => place.cast::<[T; N]>().write_unaligned(result),
+            }
+        }
     }
 
     /// Prefetches the block that lies [`PREFETCH_DISTANCE`] after element `at`.
@@ -125,11 +172,4 @@ fn combine<T: Copy, O: Op<T>, const N: usize>(acc: &mut [T; N], next: [T; N]) {
 unsafe fn load<F: Format, const N: usize>(source: *const u8, at: usize) -> [F::Acc; N] {
     // SAFETY: the range is readable, and any bits are a valid `F::Stored`.
     F::widen(unsafe { source.cast::<F::Stored>().add(at).cast::<[_; N]>().read_unaligned() })
-}
-
-/// Writes elements `at..at + N`, which must be writable.
-#[inline(always)]
-unsafe fn store<F: Format, const N: usize>(dst: *mut u8, at: usize, acc: [F::Acc; N]) {
-    // SAFETY: the range is writable.
-    unsafe { dst.cast::<F::Stored>().add(at).cast::<[_; N]>().write_unaligned(F::narrow(acc)) }
 }

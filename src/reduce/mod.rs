@@ -23,9 +23,10 @@ mod tests;
 use std::ptr;
 
 use self::format::{Bf16, Format, Native};
-use self::kernel::{Isa, Job, Portable};
-use self::op::{Float, Max, Min, Number, Ordered, Prod, Sum, SumOver, SumTimes};
+use self::kernel::{Isa, Job, Portable, STREAM_GRAIN};
+use self::op::{FirstOver, Float, Max, Min, Number, Ordered, Prod, Sum, SumOver, SumTimes};
 use crate::element::{ElementType, ReduceOp};
+use crate::memory::Stores;
 
 /// Sets `dst[i]` to the fold of `sources[0][i], sources[1][i], ...` for `count` elements.
 ///
@@ -47,54 +48,70 @@ pub(crate) unsafe fn reduce(
     dst: *mut u8,
     count: usize,
 ) {
+    let reduction =
+        Reduction { element, op, divisor: sources.len() as f64, stores: Stores::Cached };
     // SAFETY: the caller vouches for the memory.
-    unsafe { Reduction { element, op, divisor: sources.len() as f64 }.run(sources, dst, count) }
+    unsafe { reduction.run(sources, &[dst], count) }
 }
 
-/// The arithmetic of a reduction that may be one of several steps.
+/// A reduction that may be one of several steps, or a part of a large one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reduction {
     pub(crate) element: ElementType,
     pub(crate) op: ReduceOp,
     /// What `Avg` divides the sum by.
     pub(crate) divisor: f64,
+    pub(crate) stores: Stores,
 }
 
 impl Reduction {
+    /// Writes the result to each of `dsts`, in one pass.
+    ///
     /// # Safety
     ///
-    /// As for [`reduce`].
-    pub(crate) unsafe fn run(self, sources: &[*const u8], dst: *mut u8, count: usize) {
+    /// As for [`reduce`], with each of `dsts`. Those do not overlap each other.
+    #[inline]
+    pub(crate) unsafe fn run(self, sources: &[*const u8], dsts: &[*mut u8], count: usize) {
         #[cfg(target_arch = "x86_64")]
         if avx2::is_available() {
             // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
-            return unsafe { reduce_with::<avx2::Avx2>(self, sources, dst, count) };
+            return unsafe { reduce_with::<avx2::Avx2>(self, sources, dsts, count) };
         }
         // SAFETY: the caller vouches for the memory.
-        unsafe { reduce_with::<Portable>(self, sources, dst, count) }
+        unsafe { reduce_with::<Portable>(self, sources, dsts, count) }
     }
 }
 
 /// [`reduce`] on a CPU that must support `I`.
 #[inline]
 unsafe fn reduce_with<I: Isa>(
-    Reduction { element, op, mut divisor }: Reduction,
+    Reduction { element, op, divisor, mut stores }: Reduction,
     sources: &[*const u8],
-    dst: *mut u8,
+    dsts: &[*mut u8],
     count: usize,
 ) {
-    let job = match *sources {
+    let (&dst, copies) = dsts.split_first().expect("a reduction needs a destination");
+    // A line that has just been read is in the cache anyway.
+    let suits =
+        |dst: &*mut u8| dst.addr().is_multiple_of(STREAM_GRAIN) && !sources.contains(&dst.cast_const());
+    if stores == Stores::Streaming && !dsts.iter().all(suits) {
+        stores = Stores::Cached;
+    }
+    let (first, second, rest) = match *sources {
         [] => panic!("a reduction needs a source"),
-        // The loop takes at least two sources, and doubling is exact.
-        [only] if op == ReduceOp::Avg && divisor != 1.0 => {
-            divisor *= 2.0;
-            &Job { first: only, second: only, rest: &[], dst, count }
+        // The loop takes at least two sources, and ignores this second one.
+        [only] if op == ReduceOp::Avg && divisor != 1.0 => (only, only, &[][..]),
+        [only] => {
+            for &dst in dsts.iter().filter(|&&dst| only != dst) {
+                // SAFETY: both are valid for `count` elements. They differ, so they do not overlap.
+                unsafe { ptr::copy_nonoverlapping(only, dst, count * element.size()) };
+            }
+            return;
         }
-        [only] if only == dst => return,
-        // SAFETY: both are valid for `count` elements, and they differ, so they do not overlap.
-        [only] => return unsafe { ptr::copy_nonoverlapping(only, dst, count * element.size()) },
-        [first, second, ref rest @ ..] => &Job { first, second, rest, dst, count },
+        [first, second, ref rest @ ..] => (first, second, rest),
     };
+    let job = &Job { first, second, rest, dst, copies, stores, count };
+    let average = (sources.len(), divisor);
     // A block is at most 128 bytes of accumulators, or four AVX2 registers.
     // SAFETY: the caller's guarantees, and each format has the size of its element type.
     unsafe {
@@ -105,10 +122,10 @@ unsafe fn reduce_with<I: Isa>(
             ElementType::U32 => number::<I, Native<u32>, 32>(op, job),
             ElementType::I64 => number::<I, Native<i64>, 16>(op, job),
             ElementType::U64 => number::<I, Native<u64>, 16>(op, job),
-            ElementType::F16 => float::<I, I::F16, 32>(op, divisor, job),
-            ElementType::Bf16 => float::<I, Bf16, 32>(op, divisor, job),
-            ElementType::F32 => float::<I, Native<f32>, 32>(op, divisor, job),
-            ElementType::F64 => float::<I, Native<f64>, 16>(op, divisor, job),
+            ElementType::F16 => float::<I, I::F16, 32>(op, average, job),
+            ElementType::Bf16 => float::<I, Bf16, 32>(op, average, job),
+            ElementType::F32 => float::<I, Native<f32>, 32>(op, average, job),
+            ElementType::F64 => float::<I, Native<f64>, 16>(op, average, job),
         }
     }
 }
@@ -135,7 +152,7 @@ where
 
 /// Runs any operator on floating-point numbers. The requirements are those of [`Isa::run`].
 #[inline]
-unsafe fn float<I, F, const BLOCK: usize>(op: ReduceOp, divisor: f64, job: &Job<'_>)
+unsafe fn float<I, F, const BLOCK: usize>(op: ReduceOp, (sources, divisor): (usize, f64), job: &Job<'_>)
 where
     I: Isa,
     F: Format<Stored: Ordered, Acc: Float>,
@@ -144,6 +161,7 @@ where
     // SAFETY: the caller's guarantees.
     unsafe {
         match op {
+            ReduceOp::Avg if sources == 1 => I::run::<F, BLOCK>(FirstOver(F::Acc::nearest(divisor)), job),
             // Multiplying is faster, and gives the same bits where the reciprocal is exact.
             ReduceOp::Avg if is_power_of_two => {
                 I::run::<F, BLOCK>(SumTimes(F::Acc::nearest(divisor.recip())), job)

@@ -216,6 +216,22 @@ impl<T: Float> Op<T> for SumTimes<T> {
     }
 }
 
+/// The first value, divided by a constant.
+#[derive(Clone, Copy)]
+pub(super) struct FirstOver<T>(pub(super) T);
+
+impl<T: Float> Op<T> for FirstOver<T> {
+    #[inline(always)]
+    fn combine(acc: T, _next: T) -> T {
+        acc
+    }
+
+    #[inline(always)]
+    fn finish(self, acc: T) -> T {
+        (acc / self.0).canonical()
+    }
+}
+
 /// The sum, divided by a constant.
 #[derive(Clone, Copy)]
 pub(super) struct SumOver<T>(pub(super) T);

@@ -8,16 +8,31 @@ use super::format::{Bf16, F16, Format};
 use super::kernel::Portable;
 use super::{Reduction, reduce, reduce_with};
 use crate::element::{Element, ElementType, ReduceOp};
+use crate::memory::Stores;
 
 type Path = unsafe fn(ElementType, ReduceOp, &[*const u8], *mut u8, usize);
 
-/// The path that this CPU chooses, and the one that others fall back on.
-const PATHS: [(&str, Path); 2] = [("chosen", reduce), ("portable", portable)];
+/// The path that this CPU chooses, the one that others fall back on, and that for large results.
+const PATHS: [(&str, Path); 3] =
+    [("chosen", reduce), ("portable", portable), ("streaming", streaming)];
 
 unsafe fn portable(element: ElementType, op: ReduceOp, all: &[*const u8], dst: *mut u8, n: usize) {
-    let reduction = Reduction { element, op, divisor: all.len() as f64 };
+    let reduction = Reduction { element, op, divisor: all.len() as f64, stores: Stores::Cached };
     // SAFETY: the caller vouches for the memory.
-    unsafe { reduce_with::<Portable>(reduction, all, dst, n) }
+    unsafe { reduce_with::<Portable>(reduction, all, &[dst], n) }
+}
+
+/// Also checks that a second destination gets the same.
+unsafe fn streaming(element: ElementType, op: ReduceOp, all: &[*const u8], dst: *mut u8, n: usize) {
+    let reduction = Reduction { element, op, divisor: all.len() as f64, stores: Stores::Streaming };
+    let (len, mut copy) = (n * element.size(), vec![0u8; n * element.size() + 32]);
+    let start = copy.as_ptr().align_offset(32);
+    // SAFETY: the caller vouches for its memory, and the copy is long enough.
+    let result = unsafe {
+        reduction.run(all, &[dst, copy[start..].as_mut_ptr()], n);
+        std::slice::from_raw_parts(dst, len)
+    };
+    assert!(result == &copy[start..][..len]);
 }
 
 trait Reference: Element + Pod {
@@ -341,4 +356,14 @@ fn a_nan_result_has_the_same_bits_on_every_cpu() {
     assert_reduces(ReduceOp::Sum, &[f32::INFINITY, f32::NEG_INFINITY], nan);
     assert_reduces(ReduceOp::Max, &[f32::from_bits(0xFF80_0001), f32::INFINITY], nan);
     assert_reduces(ReduceOp::Prod, &[0.0, f64::INFINITY], f64::from_bits(0x7FF8 << 48));
+}
+
+#[test]
+fn a_share_of_an_average_from_one_source_stays_in_range() {
+    let (element, op, stores) = (ElementType::F32, ReduceOp::Avg, Stores::Cached);
+    let mut values = [f32::MAX, -3.0];
+    let data = values.as_mut_ptr().cast();
+    // SAFETY: the source is the destination, and has that many elements.
+    unsafe { Reduction { element, op, divisor: 4.0, stores }.run(&[data], &[data], 2) };
+    assert_eq!(values, [f32::MAX / 4.0, -0.75]);
 }

@@ -33,6 +33,20 @@ pub(crate) fn batch(
     work
 }
 
+/// Ends when all of `works` have, or one has failed. Only their own results say which. They go on
+/// by themselves, so waiting for this drives nothing and wakes the waiter once.
+pub(crate) fn all(works: impl IntoIterator<Item = Work>) -> Work {
+    let task = Task::new(OpKind::Batch, 0, None, Accesses::new(), None, |node| {
+        for work in works {
+            work.node().answer_to(node);
+            node.after(work.node());
+        }
+    });
+    let work = task.work();
+    task.finish_when_ready(|| Ok(()));
+    work
+}
+
 /// Passes what is asked of the batch on to its members.
 struct Batch {
     members: Vec<Arc<Node>>,

@@ -20,6 +20,11 @@ pub enum Contents {
 pub(crate) trait Straggler: Send + Sync {
     /// Once false it stays so, and all that it wrote is visible. This does not block.
     fn may_write(&self) -> bool;
+
+    /// Whether it is a thread of this process. Writing to what it reads would then be a data race.
+    fn is_in_process(&self) -> bool {
+        false
+    }
 }
 
 /// What a failed operation did to the ranges that it writes.
@@ -57,15 +62,27 @@ struct Mark {
 #[derive(Default)]
 pub(super) struct Marks {
     ranges: RangeMap<Option<Mark>>,
-    /// The stragglers of operations that only read the buffer.
-    readers: Vec<Arc<dyn Straggler>>,
+    readers: Vec<Reader>,
+}
+
+/// A straggler of an operation that only read a range.
+struct Reader {
+    straggler: Arc<dyn Straggler>,
+    bytes: Range<usize>,
+    cause: Error,
+}
+
+impl Reader {
+    fn forbids_writing(&self) -> bool {
+        self.straggler.is_in_process() && self.straggler.may_write()
+    }
 }
 
 impl Marks {
     pub(super) const EVERYWHERE: Range<usize> = 0..usize::MAX;
 
     pub(super) fn is_empty(&self) -> bool {
-        self.ranges.len() == 0
+        self.ranges.len() == 0 && !self.readers.iter().any(Reader::forbids_writing)
     }
 
     fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = &Mark> {
@@ -77,8 +94,12 @@ impl Marks {
         self.within(bytes).next().map_or(Ok(()), |mark| Err(mark.cause.clone()))
     }
 
-    /// Fails if a straggler may still write to `bytes`.
+    /// Fails if a straggler may still write to `bytes`, or read them within this process.
     pub(super) fn check_overwrite(&self, bytes: Range<usize>) -> Result<()> {
+        let overlaps = |it: &Range<usize>| it.start < bytes.end && bytes.start < it.end;
+        if let Some(reader) = self.readers.iter().find(|it| overlaps(&it.bytes) && it.forbids_writing()) {
+            return Err(reader.cause.clone());
+        }
         let is_held = |mark: &&Mark| mark.damage.stragglers.iter().any(|one| one.may_write());
         self.within(bytes).find(is_held).map_or(Ok(()), |mark| Err(mark.cause.clone()))
     }
@@ -91,13 +112,14 @@ impl Marks {
         });
     }
 
-    pub(super) fn add_readers(&mut self, damage: &Damage) {
-        self.readers.retain(|straggler| straggler.may_write());
-        self.readers.extend_from_slice(&damage.stragglers);
+    pub(super) fn add_readers(&mut self, bytes: Range<usize>, cause: &Error, damage: &Damage) {
+        self.readers.retain(|reader| reader.straggler.may_write());
+        let reader = |straggler| Reader { straggler, bytes: bytes.clone(), cause: cause.clone() };
+        self.readers.extend(damage.stragglers.iter().cloned().map(reader));
     }
 
     pub(super) fn has_readers(&self) -> bool {
-        self.readers.iter().any(|straggler| straggler.may_write())
+        self.readers.iter().any(|reader| reader.straggler.may_write())
     }
 
     pub(super) fn clear(&mut self, bytes: Range<usize>) {
@@ -124,6 +146,20 @@ mod tests {
         fn may_write(&self) -> bool {
             self.load(SeqCst)
         }
+
+        fn is_in_process(&self) -> bool {
+            true
+        }
+    }
+
+    #[test]
+    fn a_range_that_a_thread_still_reads_can_be_read_but_not_written() {
+        let (mut marks, reading) = (Marks::default(), Arc::new(AtomicBool::new(true)));
+        marks.add_readers(4..8, &Error::invalid("cause"), &Damage::ongoing(vec![reading.clone()]));
+        assert!(marks.check_read(0..8).is_ok() && marks.check_overwrite(0..4).is_ok());
+        assert!(marks.check_overwrite(0..5).is_err() && !marks.is_empty());
+        reading.store(false, SeqCst);
+        assert!(marks.check_overwrite(0..8).is_ok() && marks.is_empty());
     }
 
     #[test]

@@ -27,12 +27,12 @@ mod work;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use self::batch::batch;
+pub(crate) use self::batch::{all, batch};
 pub use self::marks::Contents;
 pub(crate) use self::marks::{Damage, Straggler};
 pub(crate) use self::node::{Milestone, Node, Reached};
 pub(crate) use self::order::Order;
-pub(crate) use self::storage::{Access, Accesses, Mode, Storage};
+pub(crate) use self::storage::{Access, Accesses, Claim, Mode, Storage};
 pub(crate) use self::task::Task;
 pub(crate) use self::work::within;
 pub use self::work::{CancelOnDrop, Work};

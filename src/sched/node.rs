@@ -55,8 +55,8 @@ pub(crate) struct Node {
 struct Inner {
     error: Option<Error>,
     dependents: Dependents,
-    /// A batch that fails as soon as this node does.
-    parent: Option<Arc<Node>>,
+    /// The batches that fail as soon as this node does.
+    parents: Vec<Arc<Node>>,
     /// The task, if it ended before it was ready.
     parked: Option<Box<Parked>>,
     /// Kept until the node retires.
@@ -246,7 +246,7 @@ impl Node {
                 parent.report(Err(error));
             }
             None if self.has(Milestone::Reported) => {}
-            None => inner.parent = Some(parent.clone()),
+            None => inner.parents.push(parent.clone()),
         }
     }
 
@@ -258,11 +258,11 @@ impl Node {
             return;
         }
         inner.error = result.err();
-        let failure = inner.parent.take().zip(inner.error.clone());
+        let (parents, error) = (std::mem::take(&mut inner.parents), inner.error.clone());
         let failed = if inner.error.is_some() { FAILED } else { 0 };
         self.publish(inner, Milestone::Reported as u8 | failed);
-        if let Some((parent, error)) = failure {
-            parent.report(Err(error));
+        if let Some(error) = error {
+            parents.iter().for_each(|parent| parent.report(Err(error.clone())));
         }
     }
 
@@ -275,7 +275,7 @@ impl Node {
         if inner.error.is_some() && !even_if_failed {
             return None;
         }
-        inner.parent = None;
+        let _parents = std::mem::take(&mut inner.parents);
         let dependents = std::mem::take(&mut inner.dependents);
         let _ahead = inner.ahead.take();
         let all = Milestone::Reported as u8 | Milestone::Retired as u8 | Milestone::Launched as u8;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -13,6 +13,9 @@ use super::range_map::RangeMap;
 use super::{Contents, Damage, Milestone, Node, Reached};
 use crate::error::Result;
 use crate::memory::{Location, Owner, Region};
+
+/// A buffer with more ranges in its ledger is not searched whole to see if it is quiet.
+const FEW_RANGES: usize = 8;
 
 /// How an operation uses a range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,12 +36,23 @@ pub(crate) struct Access {
     mode: Mode,
 }
 
+/// An [`Access`] that lasts only as long as a borrow, and so costs nothing to make.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim<'a> {
+    storage: &'a Arc<Storage>,
+    start: usize,
+    end: usize,
+    mode: Mode,
+}
+
 /// The memory behind a buffer.
 pub(crate) struct Storage {
     region: Region,
     location: Location,
     owner: Mutex<Option<Owner>>,
     users: Mutex<Ledger>,
+    /// Set only if all of `users` have retired. It is written with their lock held.
+    is_quiet: AtomicBool,
     marks: Mutex<Marks>,
     /// Whether `marks` has entries. A mark matters only to nodes that come after the one that set
     /// it, so the graph's own ordering makes it visible.
@@ -120,6 +134,7 @@ impl Storage {
             location,
             owner: Mutex::new(owner),
             users: Mutex::default(),
+            is_quiet: AtomicBool::new(true),
             marks: Mutex::default(),
             marked: AtomicBool::new(false),
         })
@@ -158,7 +173,11 @@ impl Storage {
         match mode {
             _ if !self.marked.load(Relaxed) || bytes.is_empty() => Ok(()),
             Mode::Write => self.marks.lock().check_overwrite(bytes),
-            Mode::Read | Mode::ReadWrite => self.marks.lock().check_read(bytes),
+            Mode::Read => self.marks.lock().check_read(bytes),
+            Mode::ReadWrite => {
+                let marks = self.marks.lock();
+                marks.check_read(bytes.clone()).and_then(|()| marks.check_overwrite(bytes))
+            }
         }
     }
 
@@ -178,6 +197,46 @@ impl Drop for Storage {
         if self.check(Marks::EVERYWHERE, Mode::Write).is_err() {
             std::mem::forget(self.take_owner());
         }
+    }
+}
+
+impl<'a> Claim<'a> {
+    #[inline]
+    pub(crate) fn new(storage: &'a Arc<Storage>, bytes: Range<usize>, mode: Mode) -> Self {
+        Self { storage, start: bytes.start, end: bytes.end, mode }
+    }
+
+    #[inline]
+    pub(crate) fn to_access(self) -> Access {
+        Access::new(self.storage, self.start..self.end, self.mode)
+    }
+
+    #[inline]
+    pub(crate) fn region(self) -> Region {
+        self.storage.region.slice(self.start..self.end)
+    }
+
+    #[inline]
+    pub(crate) fn location(self) -> Location {
+        self.storage.location
+    }
+
+    /// Whether no pending work uses the range, and the buffer has no mark. That lasts, for what
+    /// conflicts with this claim, as long as the borrow that it came from.
+    #[inline]
+    pub(crate) fn is_idle(self) -> bool {
+        let Storage { is_quiet, marked, .. } = &**self.storage;
+        self.start == self.end
+            || ((is_quiet.load(Acquire) || self.is_unused()) && !marked.load(Relaxed))
+    }
+
+    fn is_unused(self) -> bool {
+        let ranges = &self.storage.users.lock().ranges;
+        if ranges.len() <= FEW_RANGES && !ranges.values().any(Users::are_busy) {
+            self.storage.is_quiet.store(true, Release);
+            return true;
+        }
+        !ranges.overlapping(self.start..self.end).any(Users::are_busy)
     }
 }
 
@@ -201,18 +260,8 @@ impl Access {
         self.storage.location
     }
 
-    /// Whether no pending work uses the range, and the buffer has no mark. That lasts, for what
-    /// conflicts with this access, as long as the borrow that it came from.
-    #[inline]
-    pub(crate) fn is_idle(&self) -> bool {
-        let is_unused = || {
-            let ranges = &mut self.storage.users.lock().ranges;
-            match ranges.exact(&self.bytes) {
-                Some(users) => !users.are_busy(),
-                None => !ranges.overlapping(self.bytes.clone()).any(Users::are_busy),
-            }
-        };
-        self.bytes.is_empty() || (is_unused() && !self.may_be_marked())
+    pub(crate) fn to_claim(&self) -> Claim<'_> {
+        Claim::new(&self.storage, self.bytes.clone(), self.mode)
     }
 
     pub(crate) fn mode(&self) -> Mode {
@@ -227,7 +276,9 @@ impl Access {
     /// Orders `node` after the earlier accesses that conflict with this one.
     pub(super) fn enqueue(&self, node: &Arc<Node>) {
         if !self.bytes.is_empty() {
-            self.storage.users.lock().add(self.bytes.clone(), self.mode, node);
+            let mut users = self.storage.users.lock();
+            self.storage.is_quiet.store(false, Relaxed);
+            users.add(self.bytes.clone(), self.mode, node);
         }
     }
 
@@ -252,7 +303,8 @@ impl Access {
         }
         let mut marks = self.storage.marks.lock();
         match result {
-            _ if self.mode == Mode::Read => return marks.add_readers(damage),
+            Ok(()) if self.mode == Mode::Read => {}
+            Err(cause) if self.mode == Mode::Read => marks.add_readers(self.bytes.clone(), cause, damage),
             Ok(()) => marks.clear(self.bytes.clone()),
             Err(cause) => marks.set(self.bytes.clone(), cause, damage),
         }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::future::Future;
 use std::pin::{Pin, pin};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -36,36 +36,38 @@ use crate::runtime;
 /// Dropping or forgetting a `Work` only stops waiting: the operation carries on and keeps its
 /// buffers alive. If it then fails, the error reaches whatever next reads the ranges it writes.
 /// To stop the operation, see [`cancel`](Self::cancel) and [`deadline`](Self::deadline).
-pub struct Work(Reached);
+pub struct Work {
+    kind: OpKind,
+    sequence: u64,
+    /// `None` if the operation succeeded within its call.
+    pending: Option<Reached>,
+}
+
+/// Stands in for the node of any operation that never had one.
+static SUCCEEDED: LazyLock<Arc<Node>> = LazyLock::new(|| {
+    let node = Node::new(OpKind::Batch, 0, None);
+    node.retire(false);
+    node
+});
 
 impl Work {
     pub(super) fn new(node: Arc<Node>) -> Self {
-        Self(Reached::new(node, Milestone::Reported))
+        let Node { kind, sequence, .. } = *node;
+        Self { kind, sequence, pending: Some(Reached::new(node, Milestone::Reported)) }
     }
 
-    /// The handle to an operation that succeeded within its call. It reuses the node of the last
-    /// such operation, if all handles to that are gone.
     #[inline]
-    pub(crate) fn succeeded(kind: OpKind, sequence: u64, spare: &mut Option<Arc<Node>>) -> Self {
-        match spare.as_mut().and_then(Arc::get_mut) {
-            Some(node) => (node.kind, node.sequence) = (kind, sequence),
-            None => *spare = None,
-        }
-        let fresh = || {
-            let node = Node::new(kind, sequence, None);
-            node.retire(false);
-            node
-        };
-        Self::new(spare.get_or_insert_with(fresh).clone())
+    pub(crate) fn succeeded(kind: OpKind, sequence: u64) -> Self {
+        Self { kind, sequence, pending: None }
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
-        &self.0.node
+        self.pending.as_ref().map_or_else(|| &*SUCCEEDED, |pending| &pending.node)
     }
 
     /// What the operation does.
     pub fn kind(&self) -> OpKind {
-        self.node().kind
+        self.kind
     }
 
     /// The operation's number, as in the `#42` of error messages.
@@ -73,7 +75,7 @@ impl Work {
     /// A group's collectives count from 1, alike on every rank. Its sends and receives have a count
     /// of their own, and so has each stream. A batch has the number of its first member.
     pub fn sequence(&self) -> u64 {
-        self.node().sequence
+        self.sequence
     }
 
     /// Whether the operation has a result, good or bad.
@@ -99,7 +101,7 @@ impl Work {
 
     /// Blocks this thread until the operation has a result: the blocking `.await`.
     pub fn synchronize(&self) -> Result<()> {
-        runtime::block_on(self.clone())
+        if self.pending.is_none() { Ok(()) } else { runtime::block_on(self.clone()) }
     }
 
     /// Ends the operation with [`ErrorKind::DeadlineExceeded`] if it takes longer than `limit`,
@@ -142,14 +144,17 @@ impl Work {
 impl Future for Work {
     type Output = Result<()>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        Pin::new(&mut self.0).poll(cx).map(|()| self.node().check())
+        let Some(pending) = &mut self.pending else { return Poll::Ready(Ok(())) };
+        Pin::new(&mut *pending).poll(cx).map(|()| pending.node.check())
     }
 }
 
 impl Clone for Work {
     fn clone(&self) -> Self {
-        Self::new(self.node().clone())
+        let anew = |pending: &Reached| Reached::new(pending.node.clone(), Milestone::Reported);
+        Self { pending: self.pending.as_ref().map(anew), ..*self }
     }
 }
 

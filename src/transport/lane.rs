@@ -1,8 +1,10 @@
 //! An ordered, bounded stream of frames in both directions.
 
+use std::task::Poll;
+
 use super::ring::Ring;
 use super::socket::Wire;
-use crate::memory::Region;
+use crate::memory::{Region, Stores};
 
 /// The fixed-size start of a frame. Its meaning belongs to the lane's user.
 pub(crate) type Head = [u64; 3];
@@ -55,23 +57,32 @@ impl Lane {
     /// open it, or the link is revoked.
     #[inline]
     pub(crate) unsafe fn send(&mut self, head: Head, body: Region) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.ask(head, body, Region::EMPTY) }
+        match self {
+            // SAFETY: the caller's promise.
+            Self::Shared(ring) => unsafe { ring.send(head, body, Region::EMPTY) },
+            // SAFETY: the caller's promise.
+            Self::Tcp(wire) => wire.send(head, unsafe { body.as_slice() }),
+            Self::Closed => false,
+        }
     }
 
-    /// Like [`send`](Self::send). If the body is lent, the peer may be let write to `answer`.
+    /// Like [`send`](Self::send), for large bodies. If the body is lent, the peer may be let write
+    /// to `answer`.
+    ///
+    /// After false, a part may have gone. The next frame must then be the same one. If its head
+    /// differs, this one is filled up with rubbish, which the peer must know to skip.
     ///
     /// # Safety
     ///
     /// As for `send`. Also, nothing else touches `answer` until the peer has consumed the frame, is
     /// sure never to open it, or is no [`straggler`](super::Link::straggler) on the revoked link.
     #[inline]
-    pub(crate) unsafe fn ask(&mut self, head: Head, body: Region, answer: Region) -> bool {
+    pub(crate) unsafe fn stream(&mut self, head: Head, body: Region, answer: Region) -> bool {
         match self {
             // SAFETY: the caller's promise.
             Self::Shared(ring) => unsafe { ring.send(head, body, answer) },
             // SAFETY: the caller's promise.
-            Self::Tcp(wire) => wire.send(head, unsafe { body.as_slice() }),
+            Self::Tcp(wire) => wire.stream(head, unsafe { body.as_slice() }),
             Self::Closed => false,
         }
     }
@@ -80,6 +91,25 @@ impl Lane {
     pub(crate) fn send_bytes(&mut self, head: Head, body: &[u8]) -> bool {
         // SAFETY: a region made from a slice is never lent.
         unsafe { self.send(head, Region::of(body)) }
+    }
+
+    /// Like [`send_bytes`](Self::send_bytes), for a short frame that may wait to go with the next
+    /// one, or with a [`flush`](Self::flush).
+    pub(crate) fn send_soon(&mut self, head: Head, body: &[u8]) -> bool {
+        match self {
+            Self::Tcp(wire) => wire.hold(head, body),
+            _ => self.send_bytes(head, body),
+        }
+    }
+
+    pub(crate) fn can_lend(&self) -> bool {
+        matches!(self, Self::Shared(_))
+    }
+
+    /// Whether only a part of the last frame given to [`stream`](Self::stream) has gone.
+    #[inline]
+    pub(crate) fn is_in_mid_frame(&self) -> bool {
+        matches!(self, Self::Tcp(wire) if wire.is_in_mid_frame())
     }
 
     /// Whether all that was sent would still arrive if this process exited.
@@ -107,6 +137,24 @@ impl Lane {
             Self::Shared(ring) => ring.peek(),
             Self::Tcp(wire) => wire.peek(),
             Self::Closed => None,
+        }
+    }
+
+    /// A quicker way to take a frame that is known in advance, from shared memory: its body, if the
+    /// next frame has this head and length and is not lent. That lasts until it is [`pass`](Self::pass)ed.
+    #[inline]
+    pub(crate) fn expect(&self, head: Head, len: usize) -> Poll<Option<Region>> {
+        match self {
+            Self::Shared(ring) => ring.expect(head, len),
+            _ => Poll::Ready(None),
+        }
+    }
+
+    /// Moves past a frame of `len` bytes that was as [expected](Self::expect).
+    #[inline]
+    pub(crate) fn pass(&mut self, len: usize) {
+        if let Self::Shared(ring) = self {
+            ring.pass(len);
         }
     }
 
@@ -148,21 +196,22 @@ impl Lane {
     /// Copies the peeked frame's body to `target`, of the same length, and consumes the frame.
     /// After [`Taken::Partly`], call it again with the same target.
     #[inline]
-    pub(crate) fn take_into(&mut self, target: &mut [u8]) -> Taken {
+    pub(crate) fn take_into(&mut self, target: &mut [u8], stores: Stores) -> Taken {
         if let Self::Tcp(wire) = self {
             return wire.take_into(target);
         }
         if let Some(Opened { body, .. }) = self.open() {
             // SAFETY: the body is mapped, and is no part of the exclusively borrowed target.
-            unsafe { Region::of_mut(target).copy_from(body) };
+            unsafe { Region::of_mut(target).store_from(body, stores) };
         }
         self.consume()
     }
 
-    /// Consumes the peeked `frame` and returns a copy of its body, once all of it is here.
-    pub(crate) fn take_bytes(&mut self, frame: Frame) -> Option<Vec<u8>> {
-        let mut bytes = self.has_body().then(|| vec![0; frame.len])?;
-        (self.take_into(&mut bytes) == Taken::Whole).then_some(bytes)
+    /// Replaces `bytes` with the peeked frame's body and consumes the frame, once all of it is here.
+    pub(crate) fn take_bytes(&mut self, bytes: &mut Vec<u8>) -> bool {
+        let Some(frame) = self.peek().filter(|_| self.has_body()) else { return false };
+        bytes.resize(frame.len, 0);
+        self.take_into(bytes, Stores::Cached) == Taken::Whole
     }
 
     /// Whether a peer that is known to have gone has left no whole frame to take.

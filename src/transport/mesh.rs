@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +24,8 @@ use crate::memory::{Arena, PeerArena, SharedFile};
 
 /// How soon a rank that is expected to dial is checked for signs of life, and how seldom later.
 const PROBE_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+/// How long one try to connect may take, where there will be more. The kernel's own grow far apart.
+const TRY_TIME: Duration = Duration::from_secs(4);
 /// Stands for a socket's number in a call that only asks the higher rank to dial.
 pub(super) const SUMMONS: u8 = u8::MAX;
 
@@ -37,6 +40,18 @@ pub(crate) struct Mesh {
     pub(crate) silence_limit: Duration,
 }
 
+/// Why a link is made.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Occasion {
+    /// The group forms, so the peer does the same.
+    Start,
+    /// This rank needs it. A host that cannot be reached is tried again and again, as a link that
+    /// existed would outlast the outage too.
+    Need,
+    /// As above, for a peer that has asked.
+    Request,
+}
+
 /// A connection whose caller has proved itself, and waits for the verdict.
 pub(super) enum Caller {
     Tcp(Door<TcpStream>, u8),
@@ -44,17 +59,16 @@ pub(super) enum Caller {
 }
 
 impl Mesh {
-    /// Makes the link to `peer`, whose calls come through `callers`. A higher rank that may not know
-    /// that it is wanted gets a `summons`.
+    /// Makes the link to `peer`, whose calls come through `callers`.
     pub(super) async fn link(
         &self,
         peer: usize,
         callers: mpsc::UnboundedReceiver<Caller>,
         relay: Option<&Relay>,
-        summons: bool,
+        occasion: Occasion,
     ) -> io::Result<Link> {
         let gone = async {
-            if summons && let Err(cause) = self.summon(peer).await {
+            if occasion == Occasion::Need && let Err(cause) = self.summon(peer).await {
                 return cause;
             }
             self.outlive(peer).await
@@ -63,7 +77,7 @@ impl Mesh {
             _ if self.cards[self.rank].is_relayed_to(&self.cards[peer]) => {
                 self.meet_at(relay.ok_or(io::ErrorKind::NetworkUnreachable)?, peer).await
             }
-            Ordering::Less => self.dial(peer).await.map_err(|cause| self.explain(peer, cause)),
+            Ordering::Less => self.dial(peer, occasion).await.map_err(|cause| self.explain(peer, cause)),
             Ordering::Equal => Link::to_self(self.max_body),
             Ordering::Greater => tokio::select! {
                 biased;
@@ -89,9 +103,12 @@ impl Mesh {
         Plug { group: self.group, from, to, socket }
     }
 
-    async fn call_by_tcp(&self, peer: usize, socket: u8) -> io::Result<Socket> {
+    async fn call_by_tcp(&self, peer: usize, socket: u8, occasion: Occasion) -> io::Result<Socket> {
         let knock = || async {
-            let stream = TcpStream::connect(self.cards[peer].tcp).await?;
+            let stream = match occasion {
+                Occasion::Start => TcpStream::connect(self.cards[peer].tcp).await?,
+                _ => connect_patiently(self.cards[peer].tcp).await?,
+            };
             stream.set_nodelay(true)?;
             let purpose = Purpose::Link(self.plug(peer, socket));
             Door::new(stream, &self.token).knock(Host::Rank, purpose).await
@@ -112,13 +129,13 @@ impl Mesh {
     async fn summon(&self, peer: usize) -> io::Result<()> {
         match self.shares_memory_with(peer) {
             true => self.call_on_this_host(peer, SUMMONS).await.map(drop),
-            false => self.call_by_tcp(peer, SUMMONS).await.map(drop),
+            false => self.call_by_tcp(peer, SUMMONS, Occasion::Need).await.map(drop),
         }
     }
 
-    async fn dial(&self, peer: usize) -> io::Result<Link> {
+    async fn dial(&self, peer: usize, occasion: Occasion) -> io::Result<Link> {
         if !self.shares_memory_with(peer) {
-            let open = |socket| self.call_by_tcp(peer, socket);
+            let open = |socket| self.call_by_tcp(peer, socket, occasion);
             let sockets = try_join3(open(CONTROL), open(1), open(2)).await?;
             return Ok(Link::tcp(sockets.into(), self.max_body, self.silence_limit));
         }
@@ -200,11 +217,31 @@ impl Mesh {
     }
 }
 
+async fn connect_patiently(address: SocketAddr) -> io::Result<TcpStream> {
+    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
+
+    loop {
+        match timeout(TRY_TIME, TcpStream::connect(address)).await {
+            Ok(Err(it)) if matches!(it.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut) => {
+                sleep(TRY_TIME / 4).await
+            }
+            Ok(outcome) => return outcome,
+            Err(_) => {}
+        }
+    }
+}
+
 fn own_arena() -> io::Result<&'static SharedFile> {
     Arena::get().map(Arena::file).ok_or_else(|| io::ErrorKind::Unsupported.into())
 }
 
 fn tcp_socket(stream: TcpStream) -> io::Result<Socket> {
     stream.set_nodelay(true)?;
+    #[cfg(target_os = "linux")]
+    if stream.peer_addr()?.ip().is_loopback() {
+        // There is no network to probe, and BBR's pacing can halve the speed. Anybody may ask for
+        // Reno, unless the system forbids it.
+        let _ = socket2::SockRef::from(&stream).set_tcp_congestion(b"reno");
+    }
     Ok(stream.into_std()?.into())
 }

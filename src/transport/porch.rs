@@ -18,7 +18,7 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::handover::check_user;
-use super::mesh::{Caller, Mesh, SUMMONS};
+use super::mesh::{Caller, Mesh, Occasion, SUMMONS};
 use super::relay::Relay;
 use super::{Door, Host, Link, Listener, Plug, Purpose, Verdict};
 
@@ -100,7 +100,7 @@ impl Porch {
         deadline: Instant,
     ) -> io::Result<Vec<Option<io::Result<Link>>>> {
         let mut links = Vec::from_iter(self.hall.mesh.cards.iter().map(|_| None));
-        peers.iter().for_each(|&peer| self.make(peer, false, deadline));
+        peers.iter().for_each(|&peer| self.make(peer, Occasion::Start, Some(deadline)));
         while !self.making.is_empty() {
             if let Arrival::Link(peer, link) = self.next().await? {
                 links[peer] = Some(*link);
@@ -109,10 +109,10 @@ impl Porch {
         Ok(links)
     }
 
-    /// Begins to make the link to a rank that may not expect it.
-    pub(crate) fn summon(&mut self, peer: usize, deadline: Instant) {
+    /// Begins to make the link to a rank that may not expect it. That takes as long as it must.
+    pub(crate) fn summon(&mut self, peer: usize) {
         let has_called = self.lobbies.contains_key(&peer);
-        self.make(peer, !has_called, deadline);
+        self.make(peer, if has_called { Occasion::Request } else { Occasion::Need }, None);
     }
 
     /// The ranks that have called and wait to be summoned.
@@ -127,11 +127,12 @@ impl Porch {
         })
     }
 
-    fn make(&mut self, peer: usize, summons: bool, deadline: Instant) {
+    fn make(&mut self, peer: usize, occasion: Occasion, deadline: Option<Instant>) {
         let Some(callers) = self.lobby(peer).waiting.take() else { return };
         let hall = self.hall.clone();
         self.making.push(Box::pin(async move {
-            let link = hall.mesh.link(peer, callers, hall.relay.as_deref(), summons);
+            let link = hall.mesh.link(peer, callers, hall.relay.as_deref(), occasion);
+            let Some(deadline) = deadline else { return (peer, link.await) };
             (peer, timeout_at(deadline, link).await.unwrap_or(Err(io::ErrorKind::TimedOut.into())))
         }));
     }

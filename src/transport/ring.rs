@@ -12,6 +12,7 @@
 use std::cell::UnsafeCell;
 use std::io;
 use std::sync::Arc;
+use std::task::Poll;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -212,7 +213,7 @@ impl Ring {
     }
 
     fn refresh(&mut self) {
-        // Both pair with `consume`.
+        // Both pair with `advance`.
         let channel = self.outgoing();
         self.freed = Position {
             frames: channel.consumed_frames.load(Acquire),
@@ -235,8 +236,8 @@ impl Ring {
 
     /// # Safety
     ///
-    /// As for [`Lane::send`](super::Lane::send).
-    #[inline]
+    /// As for [`Lane::stream`](super::Lane::stream).
+    #[inline(always)]
     pub(super) unsafe fn send(&mut self, head: Head, body: Region, answer: Region) -> bool {
         let len = body.len();
         assert!(len <= self.segment.max_body);
@@ -306,6 +307,38 @@ impl Ring {
         self.current.map(|current| current.frame)
     }
 
+    /// See [`Lane::expect`](super::Lane::expect).
+    #[inline]
+    pub(super) fn expect(&self, [a, b, c]: Head, len: usize) -> Poll<Option<Region>> {
+        let slot = &self.incoming().slots[(self.taken.frames % SLOTS) as usize];
+        // Pairs with `send`.
+        if slot.stamp.load(Acquire) != (self.taken.frames + 1) as u32 {
+            return Poll::Pending;
+        }
+        let contents = slot.contents.get();
+        // SAFETY: the writer leaves the slot alone until it is consumed.
+        let (word, [x, y, z], inline) =
+            unsafe { ((*contents).len, (*contents).head, &raw mut (*contents).inline) };
+        let is_expected = (a ^ x) | (b ^ y) | (c ^ z) == 0 && word as usize == len;
+        Poll::Ready(is_expected.then(|| match self.place_of(len) {
+            Some(start) => self.segment.bytes(self.lane, self.segment.other, start, len),
+            None => Region::new(inline.cast(), len),
+        }))
+    }
+
+    /// Moves past a frame of `len` bytes that was as [expected](Self::expect).
+    #[inline]
+    pub(super) fn pass(&mut self, len: usize) {
+        self.current = None;
+        self.advance(self.place_of(len).map_or(self.taken.bytes, |start| start + len as u64));
+    }
+
+    /// Where the next body is in the byte ring, if it is not lent and does not fit its slot.
+    #[inline]
+    fn place_of(&self, len: usize) -> Option<u64> {
+        (len > INLINE).then(|| self.segment.place(self.taken.bytes, len))
+    }
+
     /// Finds the body of a slot whose stamp has been seen.
     #[inline]
     fn decode(&self, slot: &Slot) -> io::Result<Current> {
@@ -354,12 +387,18 @@ impl Ring {
     pub(super) fn consume(&mut self) -> Taken {
         let current = self.current.take().expect("a frame is peeked before it is consumed");
         let held = !current.lent || self.segment.peer_lease().end_read();
-        self.taken = Position { frames: self.taken.frames + 1, bytes: current.end };
+        self.advance(current.end);
+        if held { Taken::Whole } else { Taken::Revoked }
+    }
+
+    /// Gives the next frame's slot back to the writer, and the byte ring up to `end`.
+    #[inline]
+    fn advance(&mut self, end: u64) {
+        self.taken = Position { frames: self.taken.frames + 1, bytes: end };
         // Both pair with `refresh`.
         self.incoming().consumed_bytes.store(self.taken.bytes, Release);
         self.incoming().consumed_frames.store(self.taken.frames, Release);
         self.touched = true;
-        if held { Taken::Whole } else { Taken::Revoked }
     }
 
     pub(super) fn fault(&self) -> Option<&str> {

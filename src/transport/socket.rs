@@ -2,7 +2,7 @@
 //!
 //! A frame is its head, its body's length as a `u64`, and the body, all little-endian. Bodies go
 //! from the sender's buffer to the kernel, and from there to the receiver's, with no copy between
-//! unless the socket is full or the receiver reads them where they lie.
+//! unless they are small or the receiver reads them where they lie.
 
 use std::io::{self, IoSlice, Read};
 use std::ops::Range;
@@ -17,9 +17,20 @@ const HEADER: usize = size_of::<Head>() + size_of::<u64>();
 /// How much is read when the next frame's length is not known yet: small frames take one call.
 const READ_AHEAD: usize = 20 << 10;
 
+/// Up to this size, copying a body behind its header costs less than a vectored write.
+const GATHERED: usize = 2 << 10;
+
+fn header([a, b, c]: Head, len: usize) -> [[u8; 8]; 4] {
+    [a, b, c, len as u64].map(u64::to_le_bytes)
+}
+
 /// Writes what fits, without blocking or raising `SIGPIPE`.
 pub(super) fn write_some(socket: &Socket, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-    match socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL) {
+    let sent = match parts {
+        [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+        _ => socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL),
+    };
+    match sent {
         Err(error) if is_transient(&error) => Ok(0),
         result => result,
     }
@@ -63,8 +74,10 @@ pub(super) fn silence(_socket: &Socket) -> Option<Duration> {
 pub(crate) struct Wire {
     pub(super) end: End,
     max_body: usize,
-    /// What the kernel has not taken of the last frame.
+    /// What the kernel has not taken of the last frames.
     outbox: Vec<u8>,
+    /// A frame that is being streamed, and how much of it has gone.
+    begun: Option<(Frame, usize)>,
     inbox: Vec<u8>,
     /// The part of `inbox` that is received and not consumed. It starts at a frame.
     unread: Range<usize>,
@@ -116,21 +129,83 @@ impl Wire {
             ended: false,
             fault: None,
         };
-        Self { end, max_body, outbox: Vec::new(), inbox: Vec::new(), unread: 0..0, diverted: 0 }
+        Self {
+            end,
+            max_body,
+            outbox: Vec::new(),
+            begun: None,
+            inbox: Vec::new(),
+            unread: 0..0,
+            diverted: 0,
+        }
     }
 
-    pub(super) fn send(&mut self, [a, b, c]: Head, body: &[u8]) -> bool {
+    /// Puts a frame in the outbox, unless that is full.
+    pub(super) fn hold(&mut self, head: Head, body: &[u8]) -> bool {
+        let has_room = self.make_room();
+        if has_room {
+            self.outbox.extend(header(head, body.len()).as_flattened().iter().chain(body));
+        }
+        has_room
+    }
+
+    fn make_room(&mut self) -> bool {
+        self.abandon();
+        self.outbox.len() <= GATHERED || self.flush()
+    }
+
+    pub(super) fn send(&mut self, head: Head, body: &[u8]) -> bool {
+        if !self.make_room() {
+            return false;
+        }
+        let held = self.outbox.len();
+        self.outbox.extend(header(head, body.len()).as_flattened());
+        let (front, rest) = body.split_at(if body.len() <= GATHERED { body.len() } else { 0 });
+        if !front.is_empty() {
+            self.outbox.extend(front);
+        }
+        let parts = [IoSlice::new(&self.outbox), IoSlice::new(rest)];
+        let written = self.end.write(&parts[..1 + usize::from(!rest.is_empty())]);
+
+        let beyond = written.saturating_sub(self.outbox.len());
+        if written <= held {
+            self.outbox.truncate(held);
+        } else if beyond < rest.len() {
+            self.outbox.extend(&rest[beyond..]);
+        }
+        self.outbox.drain(..written - beyond);
+        written > held
+    }
+
+    /// See [`Lane::stream`](super::Lane::stream).
+    pub(super) fn stream(&mut self, head: Head, body: &[u8]) -> bool {
+        if body.len() <= GATHERED {
+            return self.send(head, body);
+        }
+        if self.begun.is_some_and(|(frame, _)| (frame.head, frame.len) != (head, body.len())) {
+            self.abandon();
+        }
         if !self.flush() {
             return false;
         }
-        let header = [a, b, c, body.len() as u64].map(u64::to_le_bytes);
-        let header = header.as_flattened();
-        let written = self.end.write(&[IoSlice::new(header), IoSlice::new(body)]);
-        if written > 0 {
-            self.outbox.extend_from_slice(&header[written.min(HEADER)..]);
-            self.outbox.extend_from_slice(&body[written.saturating_sub(HEADER)..]);
+        let (header, mut done) = (header(head, body.len()), self.begun.map_or(0, |it| it.1));
+        let rest =
+            [&header.as_flattened()[done.min(HEADER)..], &body[done.saturating_sub(HEADER)..]];
+        done += self.end.write(&rest.map(IoSlice::new));
+        self.begun = (1..HEADER + body.len()).contains(&done).then_some((Frame { head, len: body.len() }, done));
+        done == HEADER + body.len()
+    }
+
+    pub(super) fn is_in_mid_frame(&self) -> bool {
+        self.begun.is_some()
+    }
+
+    /// Fills up a frame that has begun with zeros.
+    fn abandon(&mut self) {
+        if let Some((Frame { head, len }, done)) = self.begun.take() {
+            self.outbox.extend(&header(head, len).as_flattened()[done.min(HEADER)..]);
+            self.outbox.resize(HEADER + len - done, 0);
         }
-        written > 0
     }
 
     pub(super) fn flush(&mut self) -> bool {

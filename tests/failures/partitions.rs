@@ -97,3 +97,49 @@ fn a_silent_host_is_named_and_only_the_others_recover() {
 fn only_one_of_two_equal_halves_recovers() {
     split_the_hosts(&[1, 2], &[0, 1, 6, 7]);
 }
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn recovery_is_tried_again_once_a_partition_has_healed() {
+    let program = ranks_with(
+        |builder| builder.recovery_wait(SOON),
+        |parent, mut world| {
+            hold(parent, "ready");
+            // This dials the ranks to which there is no link yet, in vain.
+            fails_with(ErrorKind::Unavailable, world.blocking_recover());
+            hold(parent, "alone");
+            let recovery = eventually(|| match world.blocking_recover() {
+                Err(error) if error.ranks() != [world.rank()] => None,
+                outcome => Some(outcome),
+            });
+            parent.say(recovery.map_or(0, |recovery| recovery.survivors().len()));
+            parent.hear();
+        },
+    );
+    in_namespace(move || {
+        let (hosts, all) = (Hosts::new(3), Vec::from_iter(0..6));
+        let mut job = program.start_on(&hosts, &[0, 0, 1, 1, 2, 2]);
+        job.pass(&all, "joined");
+        job.reach(&all, "ready");
+        let route = |change| {
+            (0..3).for_each(|host| {
+                _ = hosts.shell(
+                    host,
+                    &format!(
+                        "for peer in 1 2 3; do ip route {change} unreachable 10.9.0.$peer; done"
+                    ),
+                )
+            })
+        };
+        route("add");
+        job.release(&all);
+        job.reach(&all, "alone");
+        route("delete");
+        job.release(&all);
+        let sizes = Vec::from_iter(job.ranks.iter().map(|rank| rank.hear().parse().unwrap()));
+        let size: usize = *sizes.iter().max().unwrap();
+        assert!(size > 3 && sizes.iter().filter(|&&one| one > 0).count() == size, "{sizes:?}");
+        job.release(&all);
+        job.complete(&all);
+    });
+}

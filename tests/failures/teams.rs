@@ -1,7 +1,7 @@
 //! Faults in a group where most pairs of ranks have no link, and news must be passed on.
 //!
 //! Ranks 0 to 8 are one team and 9 to 16 the other. Rank `n` of the first eight has a link to rank
-//! `n + 9`, and rank 8 has none outside its team.
+//! `n + 9`, and rank 8 to rank 9.
 
 use async_ccl::testing::Faults;
 use async_ccl::{ErrorKind, Group, ReduceOp, Work};
@@ -42,7 +42,7 @@ fn a_dead_rank_is_named_everywhere_and_the_rest_recover() {
 #[test]
 fn a_minority_recovers_if_the_rest_are_known_to_be_dead() {
     in_process::<SIZE>(|mut ranks| {
-        // Rank 8 hears of the other team only by rumour.
+        // Rank 8 hears of most of them only by rumour.
         ranks[9..].iter().for_each(|rank| Faults::new(rank).kill());
         for peer in 9..SIZE {
             let lost = ranks[8].recv(&mut filled(0, 1), peer, 0).synchronize();
@@ -66,13 +66,13 @@ fn a_deadline_names_a_late_rank_that_is_no_neighbour() {
 #[test]
 fn ranks_behind_stopped_ones_are_not_blamed() {
     in_process::<SIZE>(|mut ranks| {
-        let stopped = Vec::from_iter(0..8);
-        ranks[..8].iter().for_each(|rank| Faults::new(rank).pause());
-        let works = on_each(&mut ranks, &Vec::from_iter(8..SIZE), Group::barrier);
+        let (stopped, live) = (all_but(8, 10), [8, 10, 11, 12, 13, 14, 15, 16]);
+        stopped.iter().for_each(|&rank| Faults::new(&ranks[rank]).pause());
+        let works = on_each(&mut ranks, &live, Group::barrier);
         blames(
             ErrorKind::DeadlineExceeded,
             &stopped,
-            works[8].clone().deadline(SOON).synchronize(),
+            works[7].clone().deadline(SOON).synchronize(),
         );
         all_blame(ErrorKind::DeadlineExceeded, &stopped, &works);
     });
@@ -136,5 +136,18 @@ fn a_distant_rank_that_leaves_fails_only_what_needs_it() {
         ranks[15].recv(&mut inbox, 0, 0);
         assert_filled(&inbox, 9);
         assert!(ranks.iter().all(|rank| rank.failure().is_none()));
+    });
+}
+
+#[test]
+fn a_team_that_dies_whole_is_known_to_be_dead() {
+    in_process::<SIZE>(|mut ranks| {
+        ranks[..9].iter().for_each(|rank| Faults::new(rank).kill());
+        let lost = blames(
+            ErrorKind::PeerLost,
+            &[8],
+            ranks[16].recv(&mut filled(0, 1), 8, 0).synchronize(),
+        );
+        assert!(lost.to_string().contains("has exited"), "{lost}");
     });
 }

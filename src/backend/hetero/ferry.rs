@@ -157,6 +157,10 @@ impl Straggler for Running {
         fence(Acquire);
         is_running
     }
+
+    fn is_in_process(&self) -> bool {
+        true
+    }
 }
 
 /// The executor of one copy. It holds the deadline, and signals any change.

@@ -91,6 +91,11 @@ impl Collectives {
         self.queue.front().filter(|(ticket, _)| ticket.is_ready()).map(|(_, plan)| plan)
     }
 
+    #[inline]
+    pub(super) fn is_escorting(&self) -> bool {
+        self.queue.front().is_some_and(|(ticket, _)| ticket.cargo.is_some())
+    }
+
     pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
         self.queue.iter().map(|(ticket, _)| ticket)
     }

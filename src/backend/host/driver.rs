@@ -199,6 +199,7 @@ impl Charge {
             false => self.engine.visit(&self.speakers, is_attended, &mut self.watch),
         };
         self.speakers.clear();
+        let pace = if pace == Pace::Rest && self.engine.duty.pause() { Pace::Again } else { pace };
 
         self.is_lively |= flags != 0 || pace != Pace::Rest;
         self.next_visit = match pace {

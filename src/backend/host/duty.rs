@@ -16,6 +16,8 @@ pub(crate) const STALE: u8 = 4;
 /// The driver should take over now, and not at its next tick.
 const URGENT: u8 = 8;
 const ASLEEP: u8 = 16;
+/// The driver will look again without waiting, and so needs no waking.
+const WORKING: u8 = 32;
 
 #[derive(Default)]
 pub(crate) struct Duty(AtomicU8);
@@ -34,20 +36,28 @@ impl Duty {
     #[must_use]
     pub(crate) fn hand_off(&self) -> bool {
         let change = |flags| Some(flags & !ATTENDED | URGENT);
-        self.0.fetch_update(AcqRel, Relaxed, change).is_ok_and(|flags| flags & URGENT == 0)
+        self.0
+            .fetch_update(AcqRel, Relaxed, change)
+            .is_ok_and(|flags| flags & (URGENT | WORKING) == 0)
     }
 
     /// For the driver: whether there is anything to [`take`](Self::take).
     pub(crate) fn is_raised(&self) -> bool {
-        self.0.load(Relaxed) & !ASLEEP != 0
+        self.0.load(Relaxed) & !(ASLEEP | WORKING) != 0
     }
 
-    /// For the driver: lowers every flag and returns those that were raised.
+    /// For the driver: lowers every flag and returns those that were raised. It counts as working
+    /// until it [pauses](Self::pause).
     pub(crate) fn take(&self) -> u8 {
-        self.0.swap(0, AcqRel) & !ASLEEP
+        self.0.swap(WORKING, AcqRel) & !(ASLEEP | WORKING)
     }
 
-    /// For the driver, which has taken the flags and then looked at the engine under its lock:
+    /// For the driver, before it waits for anything: whether it must look again first.
+    pub(crate) fn pause(&self) -> bool {
+        self.0.fetch_and(!WORKING, AcqRel) & URGENT != 0
+    }
+
+    /// For the driver, which has taken the flags, looked at the engine under its lock and paused:
     /// whether it may stop ticking.
     pub(crate) fn try_sleep(&self) -> bool {
         self.0.compare_exchange(0, ASLEEP, AcqRel, Relaxed).is_ok()

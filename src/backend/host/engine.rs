@@ -13,7 +13,7 @@ use super::driver::{Bell, Driver, Watch};
 use super::duty::{ATTENDED, Duty, STALE, TOUCHED};
 use super::election::Survivor;
 use super::exchange::BULK;
-use super::express::{Express, PATIENCE};
+use super::express::{Express, PATIENCE, Post};
 use super::history::OpRecord;
 use super::peer::{Absence, Peer};
 use super::state::State;
@@ -49,6 +49,8 @@ pub(crate) struct Engine {
     is_crowded: bool,
     /// Whether a peer is in this process, and so perhaps on the waiter's own thread.
     has_siblings: bool,
+    /// How many times a short cut looks for what it waits for.
+    patience: u32,
 }
 
 struct Shared {
@@ -100,6 +102,9 @@ impl Engine {
             porch.as_ref().and(Some(switchboard)),
         );
         let state = State::new(cx, layout, seat, silence_limit);
+        let is_crowded = cards[rank].is_crowded_among(cards);
+        let has_siblings =
+            cards.iter().filter(|it| it.shares_process_with(&cards[rank])).count() > 1;
         let engine = Arc::new(Self {
             id,
             rank,
@@ -112,12 +117,9 @@ impl Engine {
             }),
             duty: Duty::default(),
             driver,
-            is_crowded: cards[rank].is_crowded_among(cards),
-            has_siblings: cards
-                .iter()
-                .filter(|card| card.shares_process_with(&cards[rank]))
-                .count()
-                > 1,
+            is_crowded,
+            has_siblings,
+            patience: if is_crowded || has_siblings || SPIN.is_zero() { 0 } else { PATIENCE },
         });
         engine.driver.adopt(engine.clone());
         if let Some(porch) = porch {
@@ -157,10 +159,8 @@ impl Engine {
     /// returns the way to queue it, which must be taken at once.
     #[inline]
     pub(crate) fn rush(&self, op: &Express<'_>) -> Option<impl FnOnce(Request, Plan) + use<'_>> {
-        let patience =
-            if self.is_crowded || self.has_siblings || SPIN.is_zero() { 0 } else { PATIENCE };
         let mut guard = self.shared.lock();
-        if guard.state.rush(op, patience) {
+        if guard.state.rush(op, self.patience) {
             MutexGuard::unlock_fair(guard);
             return None;
         }
@@ -170,6 +170,16 @@ impl Engine {
             locked.state.push_collective(request, Ok(plan));
             locked.state.step();
         })
+    }
+
+    /// Tries the short cut, in a group that has only shared memory, and says whether `post` has
+    /// succeeded. If not, nothing has happened to it.
+    #[inline]
+    pub(crate) fn rush_transfer(&self, post: &Post<'_>) -> bool {
+        let mut guard = self.shared.lock();
+        let is_done = guard.state.rush_transfer(post, self.patience);
+        MutexGuard::unlock_fair(guard);
+        is_done
     }
 
     /// Queues a send or a receive, or with an error keeps the place of a refused one.
@@ -331,6 +341,12 @@ impl Engine {
         pace
     }
 
+    /// Whether spinning may hold up what it waits for: a peer, or the thread that moves a cargo.
+    #[inline]
+    fn shares_core(&self, state: &State) -> bool {
+        self.is_crowded || state.is_escorting()
+    }
+
     /// Takes a step for the driver. If spinning is over, prepares to sleep.
     fn cover(&self, shared: &mut Shared, watch: &mut Watch) -> Pace {
         if !shared.state.is_active() {
@@ -340,7 +356,7 @@ impl Engine {
             return Pace::Again;
         }
         if shared.may_spin(Instant::now()) {
-            return if self.is_crowded { Pace::Yield } else { Pace::Again };
+            return if self.shares_core(&shared.state) { Pace::Yield } else { Pace::Again };
         }
         shared.state.cx.each_link(Link::arm);
         if shared.step() {
@@ -362,7 +378,7 @@ impl Engine {
                 return Drive::Again;
             }
             idle_steps += u32::from(!moved);
-            let is_polite = self.is_crowded || self.has_siblings || shared.is_armed;
+            let is_polite = self.shares_core(&shared.state) || self.has_siblings || shared.is_armed;
             if !moved && !is_polite && idle_steps % STEPS_PER_LOOK != 0 {
                 std::hint::spin_loop();
                 continue;
@@ -436,14 +452,15 @@ impl Executor for Engine {
         let mut locked = Locked { engine: self, guard: Some(guard), flags: 0 };
         let drive = self.attend(&mut locked);
         let is_covered = locked.is_armed || !locked.state.is_active();
-        let (is_idle, has_more) = (locked.idle_since.is_some(), locked.state.has_backlog());
+        let is_in_the_way = locked.idle_since.is_some() && self.shares_core(&locked.state);
+        let has_more = locked.state.has_backlog();
         locked.flags = if drive == Drive::Again { ATTENDED } else { 0 };
         drop(locked);
 
         match drive {
             Drive::Park if !is_covered => self.hand_off(),
             Drive::Again if has_more && node.has(Milestone::Reported) => self.hand_off(),
-            Drive::Again if is_idle && self.is_crowded => std::thread::yield_now(),
+            Drive::Again if is_in_the_way => std::thread::yield_now(),
             _ => {}
         }
         drive

@@ -6,6 +6,8 @@
 //! anywhere and no loan is read, which is what lets a collective be withdrawn. The greetings of a
 //! withdrawn collective stay in the lanes, and the next one skips them.
 //!
+//! A hub greets last, with its result, and so speaks for all: its spokes greet nobody else.
+//!
 //! A rank that reduces a lent piece writes the result straight into the lender's buffer where it
 //! can, and sends an empty frame in place of the piece that would have carried it.
 
@@ -18,19 +20,18 @@ use super::verdict::{Testimony, judge};
 use super::wire::{Header, Purpose};
 use crate::call::{Note, Shape};
 use crate::error::Result;
-use crate::memory::Region;
+use crate::memory::{Region, Stores};
 use crate::plan::{Plan, Round, Span};
 use crate::reduce::Reduction;
-use crate::sched::{Damage, Straggler};
+use crate::sched::{Access, Damage, Straggler, Task};
 use crate::transport::{Frame, Lane, Taken, Writer};
 
-/// The most frames sent to one peer in a step, which bounds the time that a step takes.
+/// The most frames sent to one peer in a step, which bounds the time that a step takes. Over TCP it
+/// is one: sending faster than taking would leave the data to go cold in the kernel's buffers.
 const BURST: usize = 2;
 /// From this size a call leaves all work to the driver and wakes it at once, which costs a few
 /// percent of the transfer. Smaller work that nobody polls waits for the driver's next tick.
 pub(super) const BULK: usize = 4 << 20;
-/// A result is copied to peers in blocks of this size, while it is in the first-level cache.
-const BLOCK: usize = 8 << 10;
 
 /// The progress of the collective that this rank has entered. It is reused for the next.
 pub(super) struct Exchange {
@@ -48,6 +49,7 @@ pub(super) struct Exchange {
     pub(super) is_agreed: bool,
     /// Whether no step has been taken.
     is_new: bool,
+    stores: Stores,
     /// Rounds taken.
     taken: usize,
     /// Whether the result may have been written to.
@@ -60,6 +62,8 @@ pub(super) struct Exchange {
 struct Partner {
     /// In the group.
     rank: usize,
+    /// Whether it and this rank greet each other. If not, they exchange nothing.
+    is_met: bool,
     /// Bytes of our note that it has been sent.
     note_sent: usize,
     /// Rounds sent to it.
@@ -120,6 +124,7 @@ impl Exchange {
             is_doubtful: false,
             is_agreed: false,
             is_new: false,
+            stores: Stores::Cached,
             taken: 0,
             wrote: false,
             spoiled_by: None,
@@ -131,19 +136,27 @@ impl Exchange {
     #[inline]
     pub(super) fn begin(
         &mut self,
-        Entered { ticket, plan, .. }: Entered<'_>,
+        Entered { ticket, plan, scratch }: Entered<'_>,
         team: impl Iterator<Item = usize>,
         greeted: usize,
     ) {
         self.partners.clear();
-        self.partners.extend(team.map(|rank| Partner { rank, ..Partner::default() }));
+        self.partners.extend(team.enumerate().map(|(peer, rank)| Partner {
+            rank,
+            is_met: plan.is_roll_call(0, peer),
+            ..Partner::default()
+        }));
         self.own = plan.rank();
         self.others().take(greeted).for_each(|peer| self.partners[peer].sent = 1);
         self.header = Header::new(Purpose::Piece, ticket.sequence, &ticket.call);
         let note = ticket.note.as_deref();
         self.note = note
             .map_or_else(Vec::new, |note| postcard::to_stdvec(note).expect("a note is plain data"));
-        (self.missing, self.is_new) = (self.partners.len() - 1, true);
+        self.missing = self.others().filter(|&peer| self.partners[peer].is_met).count();
+        self.is_new = true;
+        // Partial results in scratch are soon read again.
+        let accesses = ticket.task.iter().filter(|_| scratch.len() == 0).flat_map(Task::accesses);
+        self.stores = Stores::suiting(accesses.map(Access::len).max().unwrap_or(0));
         self.is_doubtful = note.is_some_and(|note| matches!(note.shape, Shape::Pairs { .. }));
         (self.is_agreed, self.taken, self.wrote, self.spoiled_by) = (false, 0, false, None);
     }
@@ -175,8 +188,9 @@ impl Exchange {
         let only_greets = std::mem::take(&mut self.is_new) && op.plan.volume() >= BULK;
         let mut moved = self.send(op, cx);
         if !self.is_agreed {
-            moved |= self.listen(cx)?;
-            if self.missing == 0 {
+            moved |= self.listen(op.plan, cx)?;
+            // A spoke leaves the verdict to the hub, which hears all the calls.
+            if self.missing == 0 && !(op.plan.is_spoke() && self.is_doubtful) {
                 self.compare_calls(op.ticket, cx)?;
                 (self.is_agreed, moved) = (true, true);
                 self.wrote = op.plan.answered_in(0).is_some();
@@ -187,10 +201,16 @@ impl Exchange {
         }
         if self.is_agreed && !only_greets && self.taken < op.plan.rounds() {
             moved |= self.take(op, cx)?;
+            if !op.plan.sends_first() && self.spoiled_by.is_none() {
+                moved |= self.send(op, cx);
+            }
         }
         let done = self.taken == op.plan.rounds()
             && op.has_landed()
-            && self.others().all(|peer| self.lane(peer, cx).settle());
+            && self
+                .others()
+                .all(|peer| let Partner { is_met, sent, .. } = self.partners[peer];
+                sent == self.taken && (!is_met || self.lane(peer, cx).settle()));
         Ok(if done {
             Step::Done
         } else if moved {
@@ -205,9 +225,18 @@ impl Exchange {
         let rounds = if self.is_agreed && op.has_landed() { op.plan.rounds() } else { 1 };
         let mut moved = false;
         for peer in self.others() {
-            let (lane, partner, mut budget) =
-                (self.lane(peer, cx), &mut self.partners[peer], BURST);
-            while budget > 0 && partner.sent < rounds && op.plan.needs(partner.sent) <= self.taken {
+            let (lane, partner) =
+                (self.lane(peer, cx), &mut self.partners[peer]);
+            if !partner.is_met {
+                partner.sent = op.plan.rounds();
+                continue;
+            }
+            let mut budget = if lane.can_lend() { BURST } else { 1 };
+            while budget > 0
+                && partner.sent < rounds
+                && op.plan.needs(partner.sent) <= self.taken
+               
+            {
                 if let Some(part) = self.note[partner.note_sent..].chunks(self.max_body).next() {
                     if !lane.send_bytes(Header::bare(Purpose::Note, op.ticket.sequence).0, part) {
                         break;
@@ -217,7 +246,7 @@ impl Exchange {
                 } else {
                     let round = partner.sent;
                     let piece = op.region(op.plan.sends(round, peer));
-                    if op.plan.is_roll_call(round) || piece.len() > 0 {
+                    if op.plan.is_roll_call(round, peer) || piece.len() > 0 {
                         let piece = match op.plan.may_lend() {
                             _ if partner.answered.contains(&Some(round)) => Region::EMPTY,
                             true => piece,
@@ -229,7 +258,7 @@ impl Exchange {
                         // it is taken, nor an answer's room touched. The task retires only when the
                         // loan is returned, or the collective is known never to be agreed, or the
                         // link is revoked and any straggler is in its `damage`.
-                        if !unsafe { lane.ask(self.header.0, piece, answer) } {
+                        if !unsafe { lane.stream(self.header.0, piece, answer) } {
                             break;
                         }
                         budget -= 1;
@@ -245,9 +274,9 @@ impl Exchange {
 
     /// Reads each lane up to its greeting, which stays there.
     #[inline]
-    fn listen(&mut self, cx: &mut Context) -> Result<bool> {
+    fn listen(&mut self, plan: &Plan, cx: &mut Context) -> Result<bool> {
         let mut moved = false;
-        for peer in self.others() {
+        for peer in self.others().filter(|&peer| plan.is_roll_call(0, peer)) {
             let (lane, partner) = (self.lane(peer, cx), &mut self.partners[peer]);
             while partner.greeting.is_none()
                 && let Some(frame) = lane.peek()
@@ -255,14 +284,17 @@ impl Exchange {
                 let header = Header(frame.head);
                 match (header.sequence().cmp(&self.header.sequence()), header.purpose()) {
                     (std::cmp::Ordering::Equal, Some(Purpose::Piece)) => {
-                        self.is_doubtful |= header != self.header || partner.note != self.note;
+                        self.is_doubtful |= header != self.header || !is_same(&partner.note, &self.note);
                         partner.greeting = Some(header);
                         self.missing -= 1;
                     }
                     (std::cmp::Ordering::Equal, Some(Purpose::Note))
                         if partner.note.len() < Note::MAX_BYTES =>
                     {
-                        let Some(part) = lane.take_bytes(frame) else { break };
+                        let mut part = Vec::new();
+                        if !lane.take_bytes(&mut part) {
+                            break;
+                        }
                         partner.note.extend(part);
                     }
                     (std::cmp::Ordering::Equal, _) => return Err(cx.garbled(partner.rank)),
@@ -300,13 +332,22 @@ impl Exchange {
             testimonies.push(Testimony { rank, call, note });
         }
         testimonies.sort_by_key(|testimony| testimony.rank);
-        judge(ticket.sequence, &testimonies)
+        let verdict = judge(ticket.sequence, &testimonies);
+        let is_refusal = testimonies.iter().any(|testimony| testimony.note.refusal.is_some());
+        match verdict {
+            // The majority of a team may be the minority of the group.
+            Err(error) if self.partners.len() < cx.peers.len() && !is_refusal => {
+                Err(error.blamed_on(testimonies.iter().map(|testimony| testimony.rank)))
+            }
+            verdict => verdict,
+        }
     }
 
     /// Takes what it can of the next round.
     #[inline]
     fn take(&mut self, op: Entered<'_>, cx: &mut Context) -> Result<bool> {
-        if self.others().any(|peer| self.partners[peer].sent <= self.taken) {
+        if op.plan.sends_first() && self.others().any(|peer| self.partners[peer].sent <= self.taken)
+        {
             return Ok(false);
         }
         let own = op.region(op.plan.takes(self.taken, self.own));
@@ -322,7 +363,7 @@ impl Exchange {
             if own.len() > 0 {
                 self.wrote = true;
                 // SAFETY: the task is ready, and its spans are equal or disjoint.
-                unsafe { own.copy_from(op.region(op.plan.sends(round, self.own))) };
+                unsafe { own.store_from(op.region(op.plan.sends(round, self.own)), self.stores) };
             }
             self.partners[self.own].taken += 1;
             moved = true;
@@ -332,14 +373,14 @@ impl Exchange {
                 continue;
             }
             let target = op.region(op.plan.takes(round, peer));
-            if op.plan.is_roll_call(round) || target.len() > 0 {
+            if op.plan.is_roll_call(round, peer) || target.len() > 0 {
                 let Some(frame) = self.lane(peer, cx).peek() else { continue };
                 let is_in_place = frame.len == 0 && op.plan.answered_in(0).is_some();
                 let target = if is_in_place { Region::EMPTY } else { target };
                 self.peek(peer, target, cx)?;
                 self.wrote |= target.len() > 0;
                 // SAFETY: the ready task writes this range, and the plan lends it to nobody now.
-                match self.lane(peer, cx).take_into(unsafe { target.as_mut_slice() }) {
+                match self.lane(peer, cx).take_into(unsafe { target.as_mut_slice() }, self.stores) {
                     Taken::Whole => {}
                     Taken::Partly => continue,
                     Taken::Revoked => {
@@ -371,7 +412,7 @@ impl Exchange {
         let own = op.region(op.plan.sends(self.taken, self.own));
         assert_eq!(own.len(), target.len());
         let mut sources = SmallVec::<[*const u8; 16]>::new();
-        let mut copies = SmallVec::<[Region; 4]>::new();
+        let mut results = SmallVec::<[*mut u8; 16]>::from_slice(&[target.as_ptr()]);
         for peer in 0..self.partners.len() {
             if peer == self.own {
                 sources.push(own.as_ptr());
@@ -380,7 +421,7 @@ impl Exchange {
                 if let Some(answer) = piece.answer {
                     let answered = &mut self.partners[peer].answered;
                     *answered = [answered[1], op.plan.answered_in(self.taken)];
-                    copies.push(answer);
+                    results.push(answer.as_ptr());
                 }
             }
         }
@@ -388,11 +429,12 @@ impl Exchange {
             let call = &op.ticket.call;
             let (element, operator) =
                 call.element.zip(call.op).expect("a reduction has a type and an operator");
-            let arithmetic = Reduction { element, op: operator, divisor: op.plan.divisor() };
+            let (divisor, stores) = (op.plan.divisor(), self.stores);
+            let reduction = Reduction { element, op: operator, divisor, stores };
             self.wrote = true;
             // SAFETY: every source and answer is open and as long as the target. The ready task
             // writes the target. Each rank's result is its own source or overlaps none.
-            unsafe { reduce_and_copy(arithmetic, &mut sources, target, &copies) };
+            unsafe { reduction.run(&sources, &results, target.len() / element.size()) };
         }
         for peer in self.others() {
             if self.lane(peer, cx).consume() == Taken::Revoked {
@@ -441,16 +483,16 @@ impl Exchange {
     /// The members of the team whose greetings are still to come.
     pub(super) fn unheard(&self) -> impl Iterator<Item = usize> {
         let others = self.others().map(|peer| &self.partners[peer]);
-        others.filter(|partner| partner.greeting.is_none()).map(|partner| partner.rank)
+        others.filter(|partner| partner.is_met && partner.greeting.is_none()).map(|partner| partner.rank)
     }
 
     /// Whether a stalled exchange waits for something that the absent `rank` will never do.
     pub(super) fn is_stranded_by(&self, rank: usize, plan: &Plan, cx: &mut Context) -> bool {
-        let Some(peer) = self.find(rank) else { return false };
+        let Some(peer) = self.find(rank).filter(|&peer| self.partners[peer].is_met) else { return false };
         let (partner, lane) = (&self.partners[peer], self.lane(peer, cx));
         let pending = |from: usize, span: fn(&Plan, usize, usize) -> Span| {
             (from..plan.rounds())
-                .any(|round| plan.is_roll_call(round) || span(plan, round, peer).len > 0)
+                .any(|round| plan.is_roll_call(round, peer) || span(plan, round, peer).len > 0)
         };
         self.spoiled_by == Some(peer)
             || !lane.settle()
@@ -465,30 +507,8 @@ impl Straggler for Writer {
     }
 }
 
-/// Reduces `sources` into `target` and into each of `copies`.
-///
-/// # Safety
-///
-/// All have the target's length. Each of `target` and `copies` is writable, and is one of the
-/// sources or overlaps nothing.
+/// Like `==`, whose `memcmp` takes over 100 ns on the dangling pointers of empty vectors.
 #[inline]
-unsafe fn reduce_and_copy(
-    reduction: Reduction,
-    sources: &mut [*const u8],
-    target: Region,
-    copies: &[Region],
-) {
-    let step = if copies.is_empty() { target.len() } else { BLOCK };
-    let mut start = 0;
-    while start < target.len() {
-        let bytes = start..target.len().min(start + step);
-        let block = target.slice(bytes.clone());
-        // SAFETY: the caller's promise. A block of a source is read before it is overwritten.
-        unsafe {
-            reduction.run(sources, block.as_ptr(), block.len() / reduction.element.size());
-            copies.iter().for_each(|copy| copy.slice(bytes.clone()).copy_from(block));
-        }
-        sources.iter_mut().for_each(|source| *source = source.wrapping_add(step));
-        start = bytes.end;
-    }
+fn is_same(a: &[u8], b: &[u8]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
 }

@@ -4,17 +4,20 @@
 //! the peers at once, and waits a moment for theirs. If they come and agree, it is over without ever
 //! having been a task. If not, it is queued as usual, under the same hold of the engine's lock and
 //! with its greetings already sent. Peers cannot tell the difference.
+//!
+//! Small messages have [the same](super::mailbox::Mailbox::rush).
+
+use std::task::Poll;
 
 use smallvec::SmallVec;
 
 use super::context::Context;
-use super::history::OpRecord;
 use super::wire::{Header, Purpose};
 use crate::call::Call;
 use crate::memory::Region;
-use crate::plan::{Plan, Round, Span};
+use crate::plan::{Plan, Span};
 use crate::reduce::reduce;
-use crate::sched::Access;
+use crate::sched::Claim;
 use crate::transport::MIN_LOAN;
 
 /// How many times to look for a greeting: 2 to 6 µs, by the CPU.
@@ -25,7 +28,15 @@ pub(crate) struct Express<'a> {
     pub(crate) call: &'a Call,
     pub(crate) sequence: u64,
     pub(crate) plan: &'a Plan,
-    pub(crate) accesses: &'a [Access],
+    pub(crate) claims: &'a [Claim<'a>],
+}
+
+/// A send or a receive with a valid peer, whose range nothing else is using.
+pub(crate) struct Post<'a> {
+    pub(crate) call: &'a Call,
+    pub(crate) sequence: u64,
+    pub(crate) peer: usize,
+    pub(crate) data: Region,
 }
 
 impl Express<'_> {
@@ -37,13 +48,11 @@ impl Express<'_> {
         bytes < MIN_LOAN && plan.rounds() == 1
     }
 
-    #[inline]
+    #[inline(always)]
     fn region(&self, span: Span) -> Region {
         match span.len {
             0 => Region::EMPTY,
-            len => {
-                self.accesses[span.buffer].region().slice(span.start..span.start + len).private()
-            }
+            len => self.claims[span.buffer].region().slice(span.start..span.start + len).private(),
         }
     }
 
@@ -59,66 +68,49 @@ impl Express<'_> {
                 return Err(greeted);
             }
         }
-        let now = std::time::Instant::now();
-        cx.peers.iter_mut().for_each(|peer| peer.link.notify());
+        // This is done while the greetings cross, and so takes no time.
+        cx.history.prepare(call, sequence);
+        cx.others().for_each(|peer| cx.peers[peer].link.notify());
 
-        for peer in cx.others() {
-            let lane = &mut cx.peers[peer].link.collectives;
-            loop {
-                match lane.peek() {
-                    Some(frame) if frame.head == head && frame.len == plan.target(peer).len => {
-                        break;
-                    }
-                    None if patience > 0 => patience -= 1,
+        let mut pieces = SmallVec::<[*const u8; 16]>::new();
+        for (rank, peer) in cx.peers.iter().enumerate() {
+            let piece = loop {
+                if rank == cx.rank {
+                    break self.region(plan.source(rank));
+                }
+                match peer.link.collectives.expect(head, plan.target(rank).len) {
+                    Poll::Ready(Some(piece)) => break piece,
+                    Poll::Pending if patience > 0 => patience -= 1,
                     _ => return Err(cx.peers.len() - 1),
                 }
                 std::hint::spin_loop();
-            }
+            };
+            pieces.push(piece.as_ptr());
         }
-        self.take(cx);
-
-        let (entered, finished) = (Some(now), Some((now, Ok(()))));
-        cx.history.push(OpRecord {
-            call: *call,
-            sequence,
-            label: None,
-            issued: now,
-            entered,
-            finished,
-        });
+        self.take(&pieces, cx.rank);
+        // A peer that waits for this room also waits for the next greeting, which will wake it.
+        cx.others().for_each(|peer| cx.peers[peer].link.collectives.pass(plan.target(peer).len));
+        cx.history.commit();
         (cx.last_call, cx.completed) = (Some((call.kind, sequence)), sequence);
         Ok(())
     }
 
-    /// Takes every peer's greeting, which is here and of the right length.
+    /// Takes every rank's piece, each of which is as long as its target unless that is empty.
     #[inline]
-    fn take(&self, cx: &mut Context) {
+    fn take(&self, pieces: &[*const u8], own: usize) {
         let Self { call, plan, .. } = *self;
-        let (own, is_reduced) = (cx.rank, plan.round(0) == Round::Reduce);
-        let mut sources = SmallVec::<[*const u8; 16]>::new();
-        for (rank, peer) in cx.peers.iter_mut().enumerate() {
-            let piece = match rank == own {
-                true => self.region(plan.source(own)),
-                false => peer.link.collectives.open().expect("a small piece is not lent").body,
-            };
-            if is_reduced {
-                sources.push(piece.as_ptr());
-            } else if plan.target(rank).len > 0 {
-                // SAFETY: the caller has borrowed the idle range, whose spans are equal or disjoint.
-                unsafe { self.region(plan.target(rank)).copy_from(piece) };
-            }
-        }
-        if let Some((element, op)) = call.element.zip(call.op).filter(|_| is_reduced) {
+        if let Some((element, op)) = call.element.zip(call.op) {
             let target = self.region(plan.target(own));
-            // SAFETY: as above. Every source is open, and as long as the target unless that is empty.
-            unsafe {
-                reduce(element, op, &sources, target.as_ptr(), target.len() / element.size())
-            };
+            // SAFETY: the caller has borrowed the idle range, whose spans are equal or disjoint. The
+            // peers leave their pieces alone until they are passed.
+            return unsafe { reduce(element, op, pieces, target.as_ptr(), target.len() / element.size()) };
         }
-        for peer in cx.others() {
-            let link = &mut cx.peers[peer].link;
-            let _ = link.collectives.consume();
-            link.notify();
+        for (rank, &piece) in pieces.iter().enumerate() {
+            let target = self.region(plan.target(rank));
+            if target.len() > 0 {
+                // SAFETY: as above.
+                unsafe { target.copy_from(Region::new(piece.cast_mut(), target.len())) };
+            }
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The record of a group's recent operations.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::time::Instant;
 
@@ -94,20 +93,45 @@ impl fmt::Display for OpRecord {
     }
 }
 
-/// The last [`CAPACITY`] finished operations, oldest first.
+/// The last [`CAPACITY`] finished operations, in a ring with room for one more.
 #[derive(Default)]
-pub(super) struct History(VecDeque<OpRecord>);
+pub(super) struct History {
+    records: Vec<OpRecord>,
+    /// The slot that is not in use. It may be just beyond `records`.
+    spare: usize,
+}
 
 impl History {
     #[inline]
     pub(super) fn push(&mut self, record: OpRecord) {
-        if self.0.len() == CAPACITY {
-            self.0.pop_front();
-        }
-        self.0.push_back(record);
+        self.put(record);
+        self.commit();
     }
 
+    /// Writes the record of a call that may succeed at once. It counts only after a
+    /// [`commit`](Self::commit).
+    #[inline]
+    pub(super) fn prepare(&mut self, &call: &Call, sequence: u64) {
+        let issued = Instant::now();
+        let (entered, finished) = (Some(issued), Some((issued, Ok(()))));
+        self.put(OpRecord { call, sequence, label: None, issued, entered, finished });
+    }
+
+    #[inline]
+    fn put(&mut self, record: OpRecord) {
+        match self.records.get_mut(self.spare) {
+            Some(slot) => *slot = record,
+            None => self.records.push(record),
+        }
+    }
+
+    #[inline]
+    pub(super) fn commit(&mut self) {
+        self.spare = if self.spare == CAPACITY { 0 } else { self.spare + 1 };
+    }
+
+    /// Oldest first.
     pub(super) fn iter(&self) -> impl Iterator<Item = &OpRecord> {
-        self.0.iter()
+        self.records.iter().skip(self.spare + 1).chain(&self.records[..self.spare])
     }
 }

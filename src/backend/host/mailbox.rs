@@ -12,6 +12,8 @@
 //! A message that a vendor's library moves is always offered. Its one empty piece says that the
 //! sender's device has finished, and the acknowledgement that the receiver's has.
 
+mod express;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 
@@ -22,14 +24,15 @@ use super::peer::Absence;
 use super::wire::{Header, Purpose};
 use crate::call::{Call, OpKind};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Region;
+use crate::memory::{Region, Stores};
+use crate::plan::Layout;
 use crate::transport::{Frame, Lane, Taken};
 
-/// The largest message that is sent unasked. No frame's limit is lower.
+/// The largest message that is sent unasked, where a larger one could be lent. No piece is smaller.
 const EAGER: usize = 16 << 10;
 /// Small enough for a new TCP connection's window, so that what was sent unasked reaches the
 /// peer's kernel even if the peer is stopped.
-const CREDIT: usize = 64 << 10;
+const CREDIT: usize = 65 << 10;
 /// What an eager message costs in credit beyond its body.
 const OVERHEAD: usize = 64;
 /// The most frames handled each way in a step. A piece counts as half of them.
@@ -108,7 +111,7 @@ enum Outgoing {
 
 pub(super) struct Mailbox {
     peer: usize,
-    max_body: usize,
+    layout: Layout,
     transfers: FxHashMap<u64, Transfer>,
     /// Sends that are not ready, or are behind one with their tag that is not.
     held: BTreeSet<Place>,
@@ -129,13 +132,15 @@ pub(super) struct Mailbox {
     credit: usize,
     /// Credit that the peer has earned back and not been told of.
     owed: usize,
+    /// Holds the body of the frame that is being handled.
+    spare: Vec<u8>,
 }
 
 impl Mailbox {
-    pub(super) fn new(peer: usize, max_body: usize) -> Self {
+    pub(super) fn new(peer: usize, layout: Layout) -> Self {
         Self {
             peer,
-            max_body,
+            layout,
             transfers: FxHashMap::default(),
             held: BTreeSet::new(),
             posted: BTreeSet::new(),
@@ -148,6 +153,7 @@ impl Mailbox {
             is_flushed: true,
             credit: CREDIT,
             owed: 0,
+            spare: Vec::new(),
         }
     }
 
@@ -258,10 +264,11 @@ impl Mailbox {
         }
         if purpose == Some(Purpose::Eager) {
             self.owed += body.len() + OVERHEAD;
-            if self.owed >= CREDIT / 4 {
-                let owed = std::mem::take(&mut self.owed);
-                self.signal(Purpose::Credit, owed as u64, Vec::new(), None);
-            }
+        }
+        // A sender may have offered for want of the last of its credit.
+        if self.owed >= CREDIT / 4 || (self.owed > 0 && purpose == Some(Purpose::Offer)) {
+            let owed = std::mem::take(&mut self.owed);
+            self.signal(Purpose::Credit, owed as u64, Vec::new(), None);
         }
         Ok(())
     }
@@ -323,7 +330,8 @@ impl Mailbox {
     /// Does a bounded amount of work, and says whether there was any. An error fails the group.
     pub(super) fn advance(&mut self, cx: &mut Context) -> Result<bool> {
         // Look for returned credit before falling back on offers.
-        let mut moved = self.credit < CREDIT / 2 && self.receive(cx)?;
+        let mut moved =
+            self.credit < CREDIT / 2 && !self.outgoing.is_empty() && self.receive(cx)?;
         if cx.peers[self.peer].absence.is_none() {
             moved |= self.transmit(cx);
         }
@@ -338,6 +346,13 @@ impl Mailbox {
             self.signal(Purpose::Received, offer, Vec::new(), Some(recv));
         }
         let mut budget = BURST;
+        // Nothing else can go until a piece that has begun is whole.
+        if self.lane(cx).is_in_mid_frame() {
+            if !self.send_piece(cx) {
+                return false;
+            }
+            budget -= BURST / 2;
+        }
         while budget > 0 && self.send_outgoing(cx) {
             budget -= 1;
         }
@@ -358,7 +373,7 @@ impl Mailbox {
         match self.outgoing.front() {
             None => return false,
             Some(Outgoing::Signal(header, body, then)) => {
-                if !lane.send_bytes(header.0, body) {
+                if !lane.send_soon(header.0, body) {
                     return false;
                 }
                 self.flushing.extend(*then);
@@ -366,10 +381,12 @@ impl Mailbox {
             Some(Outgoing::Announce(sequence)) => {
                 if let Some(send) = self.transfers.get_mut(sequence) {
                     let cost = send.region().len() + OVERHEAD;
+                    // Over TCP, an offer costs two more trips and spares no copy.
+                    let eager = if lane.can_lend() { EAGER } else { self.layout.piece };
                     let (purpose, body) = match send.ticket.refusal() {
                         Some(reason) => (Purpose::Refusal, Region::of(reason.as_bytes())),
                         None if send.ticket.call.on_device => (Purpose::Offer, Region::EMPTY),
-                        None if cost <= self.credit.min(EAGER + OVERHEAD) => {
+                        None if cost <= self.credit.min(eager + OVERHEAD) => {
                             (Purpose::Eager, send.region().private())
                         }
                         None => (Purpose::Offer, Region::EMPTY),
@@ -405,15 +422,11 @@ impl Mailbox {
             return false;
         }
         let whole = send.region();
-        let end = whole.len().min(send.done + self.max_body);
+        let end = whole.len().min(send.done + self.layout.piece);
+        let head = Header::bare(Purpose::Piece, send.ticket.sequence).0;
         // SAFETY: the send has entered. It ends only when the peer has read every piece or has
         // left, or after the link is revoked.
-        if !unsafe {
-            lane.send(
-                Header::bare(Purpose::Piece, send.ticket.sequence).0,
-                whole.slice(send.done..end),
-            )
-        } {
+        if !unsafe { lane.stream(head, whole.slice(send.done..end), Region::EMPTY) } {
             return false;
         }
         send.done = end;
@@ -436,15 +449,22 @@ impl Mailbox {
                 }
                 spent += BURST / 2;
             } else {
-                let Some(body) = self.lane(cx).take_bytes(frame) else { break };
-                self.handle(header, body, cx)?;
+                let mut body = std::mem::take(&mut self.spare);
+                let is_here = self.lane(cx).take_bytes(&mut body);
+                if is_here {
+                    self.handle(header, &body, cx)?;
+                }
+                self.spare = body;
+                if !is_here {
+                    break;
+                }
                 spent += 1;
             }
         }
         Ok(spent > 0)
     }
 
-    fn handle(&mut self, header: Header, body: Vec<u8>, cx: &mut Context) -> Result<()> {
+    fn handle(&mut self, header: Header, body: &[u8], cx: &mut Context) -> Result<()> {
         let sequence = header.sequence();
         // An answer to a send that is gone has crossed its retraction.
         let send = || self.transfers.get(&sequence).filter(|transfer| transfer.is_send());
@@ -452,8 +472,10 @@ impl Mailbox {
         match header.purpose() {
             Some(Purpose::Eager | Purpose::Offer | Purpose::Refusal) => {
                 match self.first_waiting(&self.posted, header.line()) {
-                    Some(recv) => self.pair(recv, header, &body, cx)?,
-                    None => _ = self.arrived.insert((header.line(), sequence), (header, body)),
+                    Some(recv) => self.pair(recv, header, body, cx)?,
+                    None => {
+                        _ = self.arrived.insert((header.line(), sequence), (header, body.to_vec()))
+                    }
                 }
             }
             Some(Purpose::Retract) => self.handle_retraction(header, cx)?,
@@ -467,7 +489,7 @@ impl Mailbox {
                 let insistence = Header::new(Purpose::Insist, sequence, call);
                 self.outgoing.push_back(Outgoing::Signal(insistence, Vec::new(), None));
                 match answer {
-                    Purpose::Decline => self.fail_for_refusal(sequence, "receive", &body, cx),
+                    Purpose::Decline => self.fail_for_refusal(sequence, "receive", body, cx),
                     _ => self.set_stage(sequence, Stage::Answered),
                 }
             }
@@ -519,7 +541,8 @@ impl Mailbox {
         let is_first = std::mem::replace(&mut recv.stage, Stage::Moving) == Stage::Answered;
         // SAFETY: the receive has entered.
         let target = unsafe { whole.slice(recv.done..recv.done + frame.len).as_mut_slice() };
-        let taken = cx.peers[self.peer].link.messages.take_into(target);
+        let taken =
+            cx.peers[self.peer].link.messages.take_into(target, Stores::suiting(whole.len()));
         // After a revoked piece the receive stays short, until the sender's reason arrives.
         if taken == Taken::Whole {
             recv.done += frame.len;
@@ -608,7 +631,7 @@ impl Mailbox {
     /// Ends every transfer with `cause`. Loans must have been revoked.
     pub(super) fn fail(&mut self, cause: &Error, cx: &mut Context) {
         let mut transfers =
-            Vec::from_iter(std::mem::replace(self, Self::new(self.peer, self.max_body)).transfers);
+            Vec::from_iter(std::mem::replace(self, Self::new(self.peer, self.layout)).transfers);
         transfers.sort_unstable_by_key(|&(sequence, _)| sequence);
         transfers.into_iter().for_each(|(_, transfer)| transfer.fail(cause.clone(), cx));
     }

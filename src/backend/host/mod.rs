@@ -45,7 +45,7 @@ use std::sync::atomic;
 pub(crate) use self::context::{Cargo, Request};
 pub(crate) use self::election::Survivor;
 pub(crate) use self::engine::{Charter, Engine};
-pub(crate) use self::express::Express;
+pub(crate) use self::express::{Express, Post};
 pub use self::history::{OpRecord, OpState};
 pub(crate) use self::peer::Absence;
 pub(crate) use self::wire::Leaving;

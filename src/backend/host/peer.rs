@@ -28,6 +28,8 @@ pub(super) struct Peer {
     pub(super) is_ready: bool,
     /// See [`Blame`](super::wire::Message::Blame).
     pub(super) blame: Option<Error>,
+    /// Its last roll call, in a group where each rank holds its own.
+    pub(super) asked: u64,
     /// Its answer to the last roll call that it answered.
     pub(super) presence: Option<Presence>,
 }
@@ -60,6 +62,7 @@ impl Peer {
                 rumour: None,
                 is_ready: false,
                 blame: None,
+                asked: 0,
                 presence: None,
             }
         });

@@ -2,6 +2,7 @@
 
 mod hearing;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use futures::channel::oneshot;
@@ -9,7 +10,7 @@ use futures::channel::oneshot;
 use super::collectives::Collectives;
 use super::context::{Context, Outcome, Request, Ticket};
 use super::election::{Contact, Election, Survivor};
-use super::express::Express;
+use super::express::{Express, Post};
 use super::history::{CAPACITY, OpRecord};
 use super::mailbox::Mailbox;
 use super::peer::{Absence, Peer};
@@ -27,14 +28,15 @@ pub(super) struct State {
     pub(super) cx: Context,
     collectives: Collectives,
     mailboxes: Vec<Mailbox>,
-    /// False only if no mailbox is active.
-    has_mail: bool,
+    /// The peers whose mailboxes may be active.
+    busy: BTreeSet<usize>,
     /// Sends and receives that have become ready since the last step.
     entering: Vec<u64>,
     has_absences: bool,
     watchdog: Watchdog,
-    /// The last roll call that this rank answered to all, and its turn then until it moves on.
+    /// The last roll call that this rank answered.
     last_answered: u64,
+    /// Its turn then, until it moves on.
     answered: Option<u64>,
     /// How long another host may be silent while this rank waits, if there are other hosts.
     silence_limit: Option<Duration>,
@@ -66,8 +68,8 @@ impl State {
             has_absences: cx.peers.iter().any(|peer| peer.absence.is_some()),
             cx,
             collectives: Collectives::new(rank, layout, seat),
-            mailboxes: (0..layout.size).map(|peer| Mailbox::new(peer, layout.piece)).collect(),
-            has_mail: false,
+            mailboxes: (0..layout.size).map(|peer| Mailbox::new(peer, layout)).collect(),
+            busy: BTreeSet::new(),
             entering: Vec::new(),
             watchdog: Watchdog::default(),
             last_answered: 0,
@@ -112,8 +114,19 @@ impl State {
     /// See [`Collectives::rush`].
     #[inline]
     pub(super) fn rush(&mut self, op: &Express<'_>, patience: u32) -> bool {
-        let is_well = self.failure.is_none() && !self.is_paused && !self.has_absences;
-        is_well && self.cx.blame.is_none() && self.collectives.rush(op, patience, &mut self.cx)
+        self.is_well() && self.collectives.rush(op, patience, &mut self.cx)
+    }
+
+    /// See [`Mailbox::rush`].
+    #[inline]
+    pub(super) fn rush_transfer(&mut self, post: &Post<'_>, patience: u32) -> bool {
+        self.is_well() && self.mailboxes[post.peer].rush(post, patience, &mut self.cx)
+    }
+
+    /// Whether nothing has happened that a short cut would have to heed.
+    #[inline]
+    fn is_well(&self) -> bool {
+        self.failure.is_none() && !self.is_paused && !self.has_absences && self.cx.blame.is_none()
     }
 
     pub(super) fn push_transfer(&mut self, request: Request, checked: Result<()>) {
@@ -123,7 +136,7 @@ impl State {
         }
         // Without a valid peer it has been refused, and has no place to keep.
         if let Some(peer) = ticket.call.rank.filter(|&peer| peer < self.mailboxes.len()) {
-            self.has_mail = true;
+            self.busy.insert(peer);
             self.attempt(|state| state.mailboxes[peer].push(ticket, &mut state.cx));
         }
     }
@@ -132,17 +145,18 @@ impl State {
         &mut self,
         mut action: impl FnMut(&mut Mailbox, &mut Context) -> Result<()>,
     ) -> Result<()> {
-        self.mailboxes
-            .iter_mut()
-            .filter(|mailbox| mailbox.is_active())
-            .try_for_each(|mailbox| action(mailbox, &mut self.cx))
+        self.busy.iter().try_for_each(|&peer| action(&mut self.mailboxes[peer], &mut self.cx))
+    }
+
+    #[inline]
+    fn has_mail(&self) -> bool {
+        !self.busy.is_empty()
     }
 
     /// Notes that a send or receive has become ready. It enters at the next step.
     pub(super) fn defer_entry(&mut self, node: &Node) {
-        if self.failure.is_none() {
+        if self.has_mail() {
             self.entering.push(node.sequence);
-            self.has_mail = true;
         }
     }
 
@@ -166,14 +180,20 @@ impl State {
     /// Whether a [`step`](Self::step) could achieve anything, now or when a peer acts.
     #[inline]
     pub(super) fn is_active(&self) -> bool {
-        !self.is_paused && (self.has_mail || self.collectives.runnable().is_some())
+        !self.is_paused && (self.has_mail() || self.collectives.runnable().is_some())
     }
 
     /// Whether there is more to do than to wait for messages.
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
         !self.collectives.is_empty()
-            || (self.has_mail && self.mailboxes.iter().any(Mailbox::is_streaming))
+            || self.busy.iter().any(|&peer| self.mailboxes[peer].is_streaming())
+    }
+
+    /// Whether the first collective's data is for something else to move.
+    #[inline]
+    pub(super) fn is_escorting(&self) -> bool {
+        self.collectives.is_escorting()
     }
 
     /// Whether every call has finished its turn.
@@ -199,18 +219,13 @@ impl State {
     #[inline]
     fn advance(&mut self) -> Result<bool> {
         let mut moved = self.collectives.advance(&mut self.cx)?;
-        if self.has_mail {
+        if self.has_mail() {
             for sequence in std::mem::take(&mut self.entering) {
                 self.each_mailbox(|mailbox, cx| mailbox.enter(sequence, cx))?;
                 moved = true;
             }
-            let mut has_mail = false;
-            self.each_mailbox(|mailbox, cx| {
-                moved |= mailbox.advance(cx)?;
-                has_mail |= mailbox.is_active();
-                Ok(())
-            })?;
-            self.has_mail = has_mail;
+            self.each_mailbox(|mailbox, cx| mailbox.advance(cx).map(|it| moved |= it))?;
+            self.busy.retain(|&peer| self.mailboxes[peer].is_active());
         }
         if moved {
             self.cx.each_link(Link::notify);
@@ -244,7 +259,7 @@ impl State {
         self.cx.each_link(|link| link.revoke());
         self.collectives.fail(&cause, &mut self.cx);
         self.mailboxes.iter_mut().for_each(|mailbox| mailbox.fail(&cause, &mut self.cx));
-        self.has_mail = false;
+        self.busy.clear();
         self.failure.get_or_insert(cause);
     }
 

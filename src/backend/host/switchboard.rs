@@ -5,13 +5,11 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::channel::mpsc;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::Engine;
 use crate::transport::{Arrival, Porch};
 
-/// How long one link may take.
-const CONNECT_TIME: Duration = Duration::from_secs(60);
 /// How long to wait before accepting again, when the process is out of descriptors.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -28,7 +26,7 @@ pub(super) async fn serve(
     loop {
         tokio::select! {
             request = requests.next() => match request {
-                Some(peer) => porch.summon(peer, Instant::now() + CONNECT_TIME),
+                Some(peer) => porch.summon(peer),
                 None => return,
             },
             arrival = porch.next() => match arrival {

@@ -131,11 +131,15 @@ impl Stages {
         let shape = ticket.note.as_ref().map(|note| &note.shape);
         self.route.begin(&ticket.call, whole, matches!(shape, Some(Shape::Pairs { .. })));
         self.is_agreed = false;
-        self.enter_next(exchange, ticket, whole, cx);
         if self.scratch.0.len() < self.route.scratch() {
             self.scratch = memory::zeros::<u8>(self.route.scratch().next_power_of_two())?;
         }
+        self.enter_next(exchange, ticket, whole, cx);
         Ok(())
+    }
+
+    fn scratch(&self) -> Region {
+        self.scratch.0.slice(0..self.route.scratch())
     }
 
     fn enter_next(
@@ -146,11 +150,12 @@ impl Stages {
         cx: &mut Context,
     ) {
         self.current = self.route.next(whole);
+        let scratch = self.scratch();
         match &mut self.current {
             Some(Stage::Meet { team, plan, .. }) => {
                 let team = team.iter().copied();
                 team.clone().for_each(|peer| cx.reach(peer));
-                exchange.begin(Entered { ticket, plan, scratch: self.scratch.0 }, team, 0);
+                exchange.begin(Entered { ticket, plan, scratch }, team, 0);
             }
             // They are taken from the end.
             Some(Stage::Copy(pairs)) => pairs.reverse(),
@@ -165,7 +170,7 @@ impl Stages {
         whole: &Plan,
         cx: &mut Context,
     ) -> Result<Step> {
-        let op = Entered { ticket, plan: whole, scratch: self.scratch.0 };
+        let op = Entered { ticket, plan: whole, scratch: self.scratch() };
         let step = match &mut self.current {
             Some(Stage::Meet { plan, settles, .. }) => {
                 let step = exchange.step(Entered { plan, ..op }, cx)?;

@@ -128,6 +128,10 @@ impl Straggler for Landing {
     fn may_write(&self) -> bool {
         !self.0.load(Acquire)
     }
+
+    fn is_in_process(&self) -> bool {
+        true
+    }
 }
 
 /// A shipment as the engine sees it.

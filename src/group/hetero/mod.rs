@@ -10,7 +10,7 @@ use crate::backend::hetero::{Errand, Hierarchy, Staging, Voyage};
 use crate::backend::host::{Engine, Request};
 use crate::error::Result;
 use crate::plan::Plan;
-use crate::sched::Work;
+use crate::sched::{Access, Work};
 
 /// # Clusters
 ///
@@ -78,14 +78,14 @@ impl Group {
     pub(super) fn staged<T>(
         &mut self,
         hierarchy: &Hierarchy,
-        mut draft: Draft,
+        draft: Draft,
         sequence: u64,
         checked: Result<T>,
         submit: fn(&Engine, Request, Result<T>),
     ) -> Work {
         let engine = self.membership.engine.clone();
         let is_needed = checked.is_ok() && self.device.accelerator().is_some();
-        let staging = match is_needed.then(|| Staging::new(&draft.accesses)).transpose() {
+        let staging = match is_needed.then(|| Staging::new(&draft.accesses())).transpose() {
             Ok(Some(staging)) => staging,
             unstaged => {
                 let request = self.request(draft, sequence, engine.clone());
@@ -97,7 +97,8 @@ impl Group {
         let (kind, deadline) = (draft.call.kind, self.settings.deadline);
         let order = self.options.stream.as_ref().map(|stream| stream.order.clone());
         let errand = Errand { kind, sequence, after: order.as_ref(), deadline };
-        draft.accesses = staging.accesses();
+        let copies = staging.accesses();
+        let draft = Draft { claims: copies.iter().map(Access::to_claim).collect(), ..draft };
         let work = self.batch_of(kind, |group| {
             group.batched.extend(staging.download(hierarchy, errand));
             let request = group.request(draft, sequence, engine.clone());

@@ -227,7 +227,13 @@ fn traffic_is_optimal_and_rounds_and_links_grow_as_the_logarithm() {
         let most =
             |ranks: &[Rank], count: fn(&Rank) -> usize| ranks.iter().map(count).max().unwrap();
         let rounds = [&small, &large].map(|ranks| most(ranks, |rank| rank.rounds));
-        let links = most(&large, |rank| rank.peers.len());
+        let tree = Tree::new(&cluster.0).unwrap();
+        let neighbours = Vec::from_iter((0..size).map(|rank| Vec::from_iter(tree.seat(rank).neighbours())));
+        for (rank, own) in neighbours.iter().enumerate() {
+            assert!(large[rank].peers.iter().all(|peer| own.contains(peer)));
+            assert!(own.iter().all(|&peer| neighbours[peer].contains(&rank)));
+        }
+        let links = neighbours.iter().map(Vec::len).max().unwrap();
         let optimal = (2 * (size - 1) * len * GRAIN) as f64 / size as f64;
         let traffic = most(&large, |rank| rank.traffic) as f64 / optimal;
         println!(
@@ -238,7 +244,7 @@ fn traffic_is_optimal_and_rounds_and_links_grow_as_the_logarithm() {
         );
 
         let levels = 1 + (cluster.0.len() as f64).log(8.0).ceil() as usize;
-        assert!(links <= 7 * levels && rounds[0] <= 2 * levels && rounds[1] <= 12 * levels);
+        assert!(links <= 7 * (levels + 1) && rounds[0] <= 2 * levels && rounds[1] <= 12 * levels);
         assert!(traffic <= 1.1 || !size.is_power_of_two(), "{traffic} with {size} ranks");
     }
 }

@@ -73,6 +73,9 @@ impl State {
     fn answer_roll_call(&mut self, peer: usize, id: u64) {
         let presence = self.presence(id);
         if !self.cx.is_sparse() {
+            // Each rank counts its own roll calls, so a correction must repeat each one's number.
+            self.answered = Some(self.collectives.turn);
+            self.cx.peers[peer].asked = id;
             return self.cx.tell(peer, &presence);
         }
         if self.watchdog.join(id, &mut self.cx) {
@@ -90,9 +93,12 @@ impl State {
     /// Ranks that get no greeting from this one cannot see that it has moved on since it answered.
     #[cold]
     pub(super) fn correct_answer(&mut self) {
-        if self.answered.take_if(|turn| *turn < self.collectives.turn).is_some() {
-            let presence = self.presence(self.last_answered);
-            self.cx.broadcast(&presence);
+        if self.answered.take_if(|turn| *turn < self.collectives.turn).is_none() {
+            return;
+        }
+        for peer in self.cx.contacts.clone() {
+            let presence = self.presence(self.cx.peers[peer].asked.max(self.last_answered));
+            self.cx.tell(peer, &presence);
         }
     }
 

@@ -1,0 +1,99 @@
+//! Writing past the cache.
+//!
+//! An ordinary store first reads its cache line from memory. For a result that will not stay in the
+//! cache anyway, streaming stores spare that read, which is a third of a copy's traffic.
+
+/// How a result is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stores {
+    Cached,
+    Streaming,
+}
+
+/// An operation that writes this many bytes on a rank pushes its own result out of the cache.
+const BEYOND_CACHE: usize = 8 << 20;
+const CACHE_LINE: usize = 64;
+
+impl Stores {
+    /// The better kind for an operation whose largest buffer has `bytes`.
+    #[inline]
+    pub(crate) fn suiting(bytes: usize) -> Self {
+        if cfg!(target_arch = "x86_64") && bytes >= BEYOND_CACHE {
+            Self::Streaming
+        } else {
+            Self::Cached
+        }
+    }
+
+    /// Orders this thread's stores of this kind like ordinary ones.
+    #[inline]
+    pub(crate) fn finish(self) {
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Streaming {
+            // SAFETY: every x86-64 CPU has the instruction.
+            unsafe { std::arch::x86_64::_mm_sfence() }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`std::ptr::copy_nonoverlapping`].
+    #[inline]
+    pub(super) unsafe fn copy(self, from: *const u8, to: *mut u8, len: usize) {
+        let head = if self == Self::Cached { len } else { to.align_offset(CACHE_LINE).min(len) };
+        let tail = len - (len - head) % CACHE_LINE;
+        // SAFETY: the three parts make up the caller's ranges, and the second is of whole lines.
+        unsafe {
+            to.copy_from_nonoverlapping(from, head);
+            if head < len {
+                for at in (head..tail).step_by(CACHE_LINE) {
+                    stream_line(from.add(at), to.add(at));
+                }
+                self.finish();
+                to.add(tail).copy_from_nonoverlapping(from.add(tail), len - tail);
+            }
+        }
+    }
+}
+
+/// Copies a cache line with streaming stores, where the CPU has them.
+///
+/// # Safety
+///
+/// As for [`Stores::copy`]. `to` is aligned, and is not touched again before [`Stores::finish`].
+#[inline(always)]
+unsafe fn stream_line(from: *const u8, to: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..CACHE_LINE).step_by(16) {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
+
+        // SAFETY: the caller's promise. Every x86-64 CPU has the instructions.
+        unsafe { _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast())) }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.copy_from_nonoverlapping(from, CACHE_LINE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_streaming_copy_is_exact_at_any_alignment() {
+        let from = Vec::from_iter((0..400).map(|at| at as u8 | 1));
+        for (start, len) in
+            (0..70).flat_map(|start| [0, 1, 63, 64, 65, 300].map(|len| (start, len)))
+        {
+            let mut to = vec![0; 400];
+            // SAFETY: both vectors are long enough.
+            unsafe { Stores::Streaming.copy(from[3..].as_ptr(), to[start..].as_mut_ptr(), len) };
+            assert_eq!(
+                to,
+                [&vec![0; start], &from[3..][..len], &vec![0; 400 - start - len]].concat()
+            );
+        }
+    }
+}
