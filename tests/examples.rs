@@ -6,7 +6,6 @@ mod program;
 
 use std::fs;
 use std::path::Path;
-#[cfg(feature = "cli")]
 use std::process::Command;
 
 use rustix::process::Signal;
@@ -67,6 +66,18 @@ fn train_ends_with_the_same_bits_under_a_launcher() {
     let hash = by_itself.text().lines().last().unwrap();
     assert!(hash.contains("hash") && under_run.text().ends_with(&format!("[0] {hash}\n")));
     Program::run(&mut launched("-n 2", &train)).assert(1, "--ranks differs from WORLD_SIZE (2)");
+}
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn train_ends_with_the_same_bits_across_a_slow_link() {
+    let mut train = example("train", "--steps 5 --data");
+    let on_one_host = Program::run(train.arg(PROSE));
+    let mut link = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/slow-link"));
+    link.env("MEGABITS", "100").arg(train.get_program()).args(train.get_args());
+    let across = Program::run(&mut link);
+    let hash = on_one_host.text().lines().last().unwrap();
+    assert!(hash.contains("hash") && across.text().ends_with(&format!("{hash}\n")), "{across:?}");
 }
 
 #[test]

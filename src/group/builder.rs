@@ -257,6 +257,7 @@ impl GroupBuilder {
                 .connect(listener, deadline)
                 .await?;
             let mut group = Group::new(membership, device, settings);
+            group.await_the_unlinked(deadline).await?;
             group.attach(adopted).await.map(|()| group)
         })
         .await

@@ -5,9 +5,14 @@ use std::ffi::c_void;
 use futures::future::{try_join, try_join_all};
 
 use super::Group;
+use super::issue::Draft;
+use crate::backend::host::Request;
 use crate::backend::vendor::{Channel, Handle, MAX_ID_BYTES};
+use crate::call::OpKind;
 use crate::device::Buffer;
 use crate::error::{Error, Result};
+use crate::plan::Plan;
+use crate::rendezvous::Deadline;
 use crate::sched::Work;
 
 /// A length, and an id padded to the longest.
@@ -36,6 +41,20 @@ impl Group {
         let channel =
             channel.ok_or_else(|| Error::invalid("the group has no vendor's communicator"))?;
         channel.lend(|raw| call(raw.0))
+    }
+
+    /// Waits until the ranks that this one has no link to have left the store too. That is the
+    /// collective with the number 0.
+    pub(super) async fn await_the_unlinked(&mut self, deadline: Deadline) -> Result<()> {
+        if !self.membership.is_sparse {
+            return Ok(());
+        }
+        let (engine, plan) =
+            (self.membership.engine.clone(), Plan::barrier(self.rank(), self.membership.layout));
+        let request = self.setting_up().request(Draft::new(OpKind::Barrier), 0, engine.clone());
+        let work = request.task.work();
+        engine.submit_collective(Request { deadline: deadline.remaining(), ..request }, Ok(plan));
+        self.end_setting_up(work.await)
     }
 
     /// Gives a new group what moves its data, if the host engine does not. An error fails it.

@@ -58,6 +58,8 @@ pub(super) struct Membership {
     pub(super) id: GroupId,
     pub(super) rank: usize,
     pub(super) layout: Layout,
+    /// Whether it began without links to some ranks.
+    pub(super) is_sparse: bool,
     pub(super) cards: Arc<[Card]>,
     /// Whether dropping this need not wait, because closing has or an outer membership will.
     pub(super) is_seen_to: bool,
@@ -131,6 +133,7 @@ impl Roster {
         let Self { id, rank, layout, cards, seat, silence_limit, porch, .. } = self;
         let charter = Charter { id: id.0, rank, layout, cards: &cards, seat, silence_limit };
         Ok(Membership {
+            is_sparse: porch.is_some(),
             engine: Engine::start(charter, links, porch)?,
             channel: None,
             convoy: None,

@@ -46,9 +46,12 @@ pub(crate) struct Route {
     layout: Layout,
     stages: VecDeque<Stage>,
     /// The laps that have yet to be made, and what makes one.
-    laps: (Range<usize>, fn(&mut Self, &Plan, usize)),
+    laps: (Range<usize>, Lap),
     scratch: usize,
 }
+
+/// Makes the stages of one lap, given the plan for the whole group.
+type Lap = fn(&mut Route, &Plan, usize);
 
 /// The part of a span that each member of a team looks after. Dropouts have none.
 type Shares = Vec<Span>;
@@ -269,7 +272,7 @@ impl Route {
     }
 
     /// Has `lap` called for each stretch of `blocks` blocks, of which the longest has `len` bytes.
-    fn go_in_laps(&mut self, len: usize, blocks: usize, lap: fn(&mut Self, &Plan, usize)) {
+    fn go_in_laps(&mut self, len: usize, blocks: usize, lap: Lap) {
         let stretch = stretch(blocks);
         self.scratch = blocks * len.min(stretch);
         self.laps = (0..len.div_ceil(stretch), lap);

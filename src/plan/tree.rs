@@ -149,7 +149,8 @@ impl Tree {
     /// Each dropout of the first level has a rail of a distant cell as its witness. Otherwise nobody
     /// would know that it had exited, if its team went with it.
     fn witnesses(&self, rank: usize) -> Vec<usize> {
-        let (level, (cell, position)) = (&self.levels[0], self.path(rank).next().unwrap_or_default());
+        let (level, (cell, position)) =
+            (&self.levels[0], self.path(rank).next().unwrap_or_default());
         let (cells, rails) = (level.cells(), level.rails);
         if position >= rails {
             return vec![self.ranks[level.starts[(cell + cells / 2) % cells] + position % rails]];

@@ -1,7 +1,8 @@
 //! The loop compiled for AVX2, with F16C to convert `f16`.
 
 use std::arch::x86_64::{
-    _MM_FROUND_TO_NEAREST_INT, _MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps, _mm256_cvtps_ph, __m256i, _mm256_stream_si256,
+    __m256i, _MM_FROUND_TO_NEAREST_INT, _MM_HINT_T0, _mm_prefetch, _mm256_cvtph_ps,
+    _mm256_cvtps_ph, _mm256_stream_si256,
 };
 
 use bytemuck::cast;

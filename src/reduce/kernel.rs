@@ -108,8 +108,7 @@ impl Job<'_> {
     ) -> usize {
         let end = self.count - self.count % N;
         // Prefetching stays within the job, as another core may be writing what lies beyond.
-        let prefetch_end =
-            end.saturating_sub(PREFETCH_DISTANCE / size_of::<F::Stored>());
+        let prefetch_end = end.saturating_sub(PREFETCH_DISTANCE / size_of::<F::Stored>());
         let prefetch_end = if I::wants_prefetching() { prefetch_end } else { 0 };
         while at < end {
             if at < prefetch_end {
@@ -138,7 +137,12 @@ impl Job<'_> {
 
     /// Writes elements `at..at + N` of a destination.
     #[inline(always)]
-    unsafe fn store<I: Isa, T: Copy, const N: usize>(&self, dst: *mut u8, at: usize, result: [T; N]) {
+    unsafe fn store<I: Isa, T: Copy, const N: usize>(
+        &self,
+        dst: *mut u8,
+        at: usize,
+        result: [T; N],
+    ) {
         // SAFETY: the range is writable. Only long blocks are streamed, and `run` finishes them.
         unsafe {
             let place = dst.cast::<T>().add(at);

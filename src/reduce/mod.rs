@@ -92,8 +92,9 @@ unsafe fn reduce_with<I: Isa>(
 ) {
     let (&dst, copies) = dsts.split_first().expect("a reduction needs a destination");
     // A line that has just been read is in the cache anyway.
-    let suits =
-        |dst: &*mut u8| dst.addr().is_multiple_of(STREAM_GRAIN) && !sources.contains(&dst.cast_const());
+    let suits = |dst: &*mut u8| {
+        dst.addr().is_multiple_of(STREAM_GRAIN) && !sources.contains(&dst.cast_const())
+    };
     if stores == Stores::Streaming && !dsts.iter().all(suits) {
         stores = Stores::Cached;
     }
@@ -152,8 +153,11 @@ where
 
 /// Runs any operator on floating-point numbers. The requirements are those of [`Isa::run`].
 #[inline]
-unsafe fn float<I, F, const BLOCK: usize>(op: ReduceOp, (sources, divisor): (usize, f64), job: &Job<'_>)
-where
+unsafe fn float<I, F, const BLOCK: usize>(
+    op: ReduceOp,
+    (sources, divisor): (usize, f64),
+    job: &Job<'_>,
+) where
     I: Isa,
     F: Format<Stored: Ordered, Acc: Float>,
 {
@@ -161,7 +165,9 @@ where
     // SAFETY: the caller's guarantees.
     unsafe {
         match op {
-            ReduceOp::Avg if sources == 1 => I::run::<F, BLOCK>(FirstOver(F::Acc::nearest(divisor)), job),
+            ReduceOp::Avg if sources == 1 => {
+                I::run::<F, BLOCK>(FirstOver(F::Acc::nearest(divisor)), job)
+            }
             // Multiplying is faster, and gives the same bits where the reciprocal is exact.
             ReduceOp::Avg if is_power_of_two => {
                 I::run::<F, BLOCK>(SumTimes(F::Acc::nearest(divisor.recip())), job)

@@ -97,7 +97,9 @@ impl Marks {
     /// Fails if a straggler may still write to `bytes`, or read them within this process.
     pub(super) fn check_overwrite(&self, bytes: Range<usize>) -> Result<()> {
         let overlaps = |it: &Range<usize>| it.start < bytes.end && bytes.start < it.end;
-        if let Some(reader) = self.readers.iter().find(|it| overlaps(&it.bytes) && it.forbids_writing()) {
+        if let Some(reader) =
+            self.readers.iter().find(|it| overlaps(&it.bytes) && it.forbids_writing())
+        {
             return Err(reader.cause.clone());
         }
         let is_held = |mark: &&Mark| mark.damage.stragglers.iter().any(|one| one.may_write());

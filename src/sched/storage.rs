@@ -304,7 +304,9 @@ impl Access {
         let mut marks = self.storage.marks.lock();
         match result {
             Ok(()) if self.mode == Mode::Read => {}
-            Err(cause) if self.mode == Mode::Read => marks.add_readers(self.bytes.clone(), cause, damage),
+            Err(cause) if self.mode == Mode::Read => {
+                marks.add_readers(self.bytes.clone(), cause, damage)
+            }
             Ok(()) => marks.clear(self.bytes.clone()),
             Err(cause) => marks.set(self.bytes.clone(), cause, damage),
         }

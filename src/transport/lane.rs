@@ -93,7 +93,7 @@ impl Lane {
         unsafe { self.send(head, Region::of(body)) }
     }
 
-    /// Like [`send_bytes`](Self::send_bytes), for a short frame that may wait to go with the next
+    /// Like [`send_bytes`](Self::send_bytes), for a frame that may wait to go with the next
     /// one, or with a [`flush`](Self::flush).
     pub(crate) fn send_soon(&mut self, head: Head, body: &[u8]) -> bool {
         match self {

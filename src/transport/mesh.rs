@@ -68,7 +68,9 @@ impl Mesh {
         occasion: Occasion,
     ) -> io::Result<Link> {
         let gone = async {
-            if occasion == Occasion::Need && let Err(cause) = self.summon(peer).await {
+            if occasion == Occasion::Need
+                && let Err(cause) = self.summon(peer).await
+            {
                 return cause;
             }
             self.outlive(peer).await
@@ -77,7 +79,9 @@ impl Mesh {
             _ if self.cards[self.rank].is_relayed_to(&self.cards[peer]) => {
                 self.meet_at(relay.ok_or(io::ErrorKind::NetworkUnreachable)?, peer).await
             }
-            Ordering::Less => self.dial(peer, occasion).await.map_err(|cause| self.explain(peer, cause)),
+            Ordering::Less => {
+                self.dial(peer, occasion).await.map_err(|cause| self.explain(peer, cause))
+            }
             Ordering::Equal => Link::to_self(self.max_body),
             Ordering::Greater => tokio::select! {
                 biased;
@@ -222,7 +226,12 @@ async fn connect_patiently(address: SocketAddr) -> io::Result<TcpStream> {
 
     loop {
         match timeout(TRY_TIME, TcpStream::connect(address)).await {
-            Ok(Err(it)) if matches!(it.kind(), HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut) => {
+            Ok(Err(it))
+                if matches!(
+                    it.kind(),
+                    HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut
+                ) =>
+            {
                 sleep(TRY_TIME / 4).await
             }
             Ok(outcome) => return outcome,

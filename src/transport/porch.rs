@@ -133,7 +133,8 @@ impl Porch {
         self.making.push(Box::pin(async move {
             let link = hall.mesh.link(peer, callers, hall.relay.as_deref(), occasion);
             let Some(deadline) = deadline else { return (peer, link.await) };
-            (peer, timeout_at(deadline, link).await.unwrap_or(Err(io::ErrorKind::TimedOut.into())))
+            let link = timeout_at(deadline, link).await;
+            (peer, link.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())))
         }));
     }
 

@@ -12,9 +12,9 @@
 use std::cell::UnsafeCell;
 use std::io;
 use std::sync::Arc;
-use std::task::Poll;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::task::Poll;
 
 use memmap2::MmapRaw;
 

@@ -192,7 +192,9 @@ impl Wire {
         let rest =
             [&header.as_flattened()[done.min(HEADER)..], &body[done.saturating_sub(HEADER)..]];
         done += self.end.write(&rest.map(IoSlice::new));
-        self.begun = (1..HEADER + body.len()).contains(&done).then_some((Frame { head, len: body.len() }, done));
+        self.begun = (1..HEADER + body.len())
+            .contains(&done)
+            .then_some((Frame { head, len: body.len() }, done));
         done == HEADER + body.len()
     }
 

@@ -83,13 +83,6 @@ impl Hosts {
         (0..self.0.len())
             .for_each(|host| _ = shell(&format!("ip link set port{host} master main")));
     }
-
-    /// Limits what every host can send.
-    pub fn slow_down(&self, megabits: u32) {
-        let limit =
-            format!("tc qdisc add dev eth0 root tbf rate {megabits}mbit burst 64k latency 1s");
-        (0..self.0.len()).for_each(|host| _ = self.shell(host, &limit));
-    }
 }
 
 fn hold_namespace(host: usize) -> Child {

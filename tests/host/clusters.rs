@@ -1,12 +1,18 @@
 //! Groups that work in teams: across hosts, or with many ranks on one.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+use std::{io, thread};
+
 use async_ccl::half::f16;
-use async_ccl::{Device, Group, ReduceOp, Transport};
+use async_ccl::{Device, Group, ReduceOp, Store, Transport};
 use suite::Target;
 use suite::common::hosts::{Hosts, in_namespace};
 use suite::common::memory::{Memory, Origin};
 use suite::common::process::{Parent, Program};
 use suite::common::ranks::{self, Layout, Mode, Wire};
+use suite::common::{Gate, PATIENCE};
 
 /// Two teams of unequal size, so that a rank drops out.
 const CROWD: Layout = Layout::host(17, Wire::Shm, Mode::OneThread);
@@ -52,6 +58,36 @@ async fn check_arithmetic(world: &mut Group) {
 #[test]
 fn teams_keep_arithmetic_reproducible() {
     ranks::run(&[CROWD], check_arithmetic);
+}
+
+/// One rank's view of a store. It sees no other rank's address while the gate is shut.
+struct Laggard(Arc<Mutex<HashMap<String, Vec<u8>>>>, Option<Gate>);
+
+impl Store for Laggard {
+    fn set(&self, key: &str, value: &[u8]) -> io::Result<()> {
+        self.0.lock().unwrap().insert(key.into(), value.into());
+        Ok(())
+    }
+
+    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>> {
+        self.1.iter().filter(|_| key.contains("/card/")).for_each(Gate::pass);
+        Ok(self.0.lock().unwrap().get(key).cloned())
+    }
+}
+
+/// Rank 0 may be the one that serves the store, and stops when it has joined.
+#[test]
+fn no_rank_has_joined_while_a_distant_one_still_needs_the_store() {
+    let (keys, gate, (joined, joins)) = (Arc::default(), Gate::default(), mpsc::channel());
+    for rank in 0..CROWD.size {
+        let store = Laggard(Arc::clone(&keys), (rank == 16).then(|| gate.clone()));
+        let (builder, joined) = (ranks::builder().store(store, rank, CROWD.size), joined.clone());
+        thread::spawn(move || joined.send(builder.blocking_join(&Device::host()).unwrap()));
+    }
+    assert!(joins.recv_timeout(Duration::from_secs(2)).is_err());
+    gate.open();
+    let groups = Vec::from_iter((0..CROWD.size).map(|_| joins.recv_timeout(PATIENCE).unwrap()));
+    assert!(groups.iter().all(|group| group.recent_operations().is_empty()));
 }
 
 /// Joins as a launcher's variables say, and checks the transports.
@@ -108,5 +144,25 @@ fn four_hosts_of_two_ranks_pass_the_suite() {
 fn uneven_hosts_pass_the_suite_over_ipv6() {
     pass_the_suite(&[0, 1, 2, 0, 2, 0], "fd09::1", |hosts| {
         assert_eq!(hosts.shell(1, "ss -4 -Htn"), "");
+    });
+}
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn a_chosen_interface_carries_the_data() {
+    let program = Program::new(async |parent| join(&parent, &[0, 1]).await.close().await.unwrap());
+    in_namespace(move || {
+        let hosts = Hosts::new(2);
+        let program = program.env("MASTER_ADDR", "[fd09::1]").env("MASTER_PORT", 29500);
+        let mut ranks = [0, 1].map(|rank| {
+            let address = format!("10.8.0.{}/24", rank + 1);
+            hosts.shell(rank, &format!("ip address add {address} dev eth0 label eth0:fast"));
+            let program = program.env("RANK", rank).env("WORLD_SIZE", 2);
+            program.env("ASYNC_CCL_INTERFACE", "ib0,eth0:fast").on(&hosts, rank).spawn(rank)
+        });
+        ranks.iter().for_each(|rank| rank.expect("joined"));
+        assert_eq!(hosts.shell(1, "ss -Htn state established dst 10.8.0.1").lines().count(), 3);
+        ranks.iter().for_each(|rank| rank.tell("go"));
+        ranks.iter_mut().for_each(|rank| rank.finish());
     });
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::context::{Context, Outcome, Ticket};
+use super::context::{Context, KEPT_ROOM, Outcome, Ticket};
 use super::exchange::Step;
 use super::express::Express;
 use super::peer::Absence;
@@ -157,6 +157,9 @@ impl Collectives {
             self.withdrawn.remove(&self.turn);
         }
         self.queue.pop_front();
+        if self.queue.is_empty() {
+            self.queue.shrink_to(KEPT_ROOM);
+        }
         self.cancelled_at = None;
     }
 

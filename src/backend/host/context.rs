@@ -15,6 +15,9 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::sched::{Damage, Task};
 use crate::transport::Link;
 
+/// How many calls an emptied queue keeps room for.
+pub(super) const KEPT_ROOM: usize = 1024;
+
 /// A call, as a group hands it over.
 pub(crate) struct Request {
     pub(crate) task: Task,

@@ -207,10 +207,10 @@ impl Exchange {
         }
         let done = self.taken == op.plan.rounds()
             && op.has_landed()
-            && self
-                .others()
-                .all(|peer| let Partner { is_met, sent, .. } = self.partners[peer];
-                sent == self.taken && (!is_met || self.lane(peer, cx).settle()));
+            && self.others().all(|peer| {
+                let Partner { is_met, sent, .. } = self.partners[peer];
+                sent == self.taken && (!is_met || self.lane(peer, cx).settle())
+            });
         Ok(if done {
             Step::Done
         } else if moved {
@@ -225,24 +225,19 @@ impl Exchange {
         let rounds = if self.is_agreed && op.has_landed() { op.plan.rounds() } else { 1 };
         let mut moved = false;
         for peer in self.others() {
-            let (lane, partner) =
-                (self.lane(peer, cx), &mut self.partners[peer]);
+            let (lane, partner) = (self.lane(peer, cx), &mut self.partners[peer]);
             if !partner.is_met {
                 partner.sent = op.plan.rounds();
                 continue;
             }
             let mut budget = if lane.can_lend() { BURST } else { 1 };
-            while budget > 0
-                && partner.sent < rounds
-                && op.plan.needs(partner.sent) <= self.taken
-               
-            {
+            while budget > 0 && partner.sent < rounds && op.plan.needs(partner.sent) <= self.taken {
                 if let Some(part) = self.note[partner.note_sent..].chunks(self.max_body).next() {
-                    if !lane.send_bytes(Header::bare(Purpose::Note, op.ticket.sequence).0, part) {
+                    if !lane.send_soon(Header::bare(Purpose::Note, op.ticket.sequence).0, part) {
                         break;
                     }
                     partner.note_sent += part.len();
-                    budget -= 1;
+                    budget -= usize::from(part.len() == self.max_body);
                 } else {
                     let round = partner.sent;
                     let piece = op.region(op.plan.sends(round, peer));
@@ -284,7 +279,8 @@ impl Exchange {
                 let header = Header(frame.head);
                 match (header.sequence().cmp(&self.header.sequence()), header.purpose()) {
                     (std::cmp::Ordering::Equal, Some(Purpose::Piece)) => {
-                        self.is_doubtful |= header != self.header || !is_same(&partner.note, &self.note);
+                        self.is_doubtful |=
+                            header != self.header || !is_same(&partner.note, &self.note);
                         partner.greeting = Some(header);
                         self.missing -= 1;
                     }
@@ -483,12 +479,16 @@ impl Exchange {
     /// The members of the team whose greetings are still to come.
     pub(super) fn unheard(&self) -> impl Iterator<Item = usize> {
         let others = self.others().map(|peer| &self.partners[peer]);
-        others.filter(|partner| partner.is_met && partner.greeting.is_none()).map(|partner| partner.rank)
+        others
+            .filter(|partner| partner.is_met && partner.greeting.is_none())
+            .map(|partner| partner.rank)
     }
 
     /// Whether a stalled exchange waits for something that the absent `rank` will never do.
     pub(super) fn is_stranded_by(&self, rank: usize, plan: &Plan, cx: &mut Context) -> bool {
-        let Some(peer) = self.find(rank).filter(|&peer| self.partners[peer].is_met) else { return false };
+        let Some(peer) = self.find(rank).filter(|&peer| self.partners[peer].is_met) else {
+            return false;
+        };
         let (partner, lane) = (&self.partners[peer], self.lane(peer, cx));
         let pending = |from: usize, span: fn(&Plan, usize, usize) -> Span| {
             (from..plan.rounds())

@@ -103,7 +103,9 @@ impl Express<'_> {
             let target = self.region(plan.target(own));
             // SAFETY: the caller has borrowed the idle range, whose spans are equal or disjoint. The
             // peers leave their pieces alone until they are passed.
-            return unsafe { reduce(element, op, pieces, target.as_ptr(), target.len() / element.size()) };
+            return unsafe {
+                reduce(element, op, pieces, target.as_ptr(), target.len() / element.size())
+            };
         }
         for (rank, &piece) in pieces.iter().enumerate() {
             let target = self.region(plan.target(rank));

@@ -19,7 +19,7 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 
-use super::context::{Context, Outcome, Ticket};
+use super::context::{Context, KEPT_ROOM, Outcome, Ticket};
 use super::peer::Absence;
 use super::wire::{Header, Purpose};
 use crate::call::{Call, OpKind};
@@ -314,6 +314,10 @@ impl Mailbox {
         let transfer = self.transfers.remove(&sequence)?;
         if transfer.is_send() { &mut self.held } else { &mut self.posted }
             .remove(&transfer.place());
+        if self.transfers.is_empty() && self.transfers.capacity() > 2 * KEPT_ROOM {
+            self.transfers.shrink_to(KEPT_ROOM);
+            self.outgoing.shrink_to(KEPT_ROOM);
+        }
         Some(transfer)
     }
 

@@ -228,7 +228,8 @@ fn traffic_is_optimal_and_rounds_and_links_grow_as_the_logarithm() {
             |ranks: &[Rank], count: fn(&Rank) -> usize| ranks.iter().map(count).max().unwrap();
         let rounds = [&small, &large].map(|ranks| most(ranks, |rank| rank.rounds));
         let tree = Tree::new(&cluster.0).unwrap();
-        let neighbours = Vec::from_iter((0..size).map(|rank| Vec::from_iter(tree.seat(rank).neighbours())));
+        let neighbours =
+            Vec::from_iter((0..size).map(|rank| Vec::from_iter(tree.seat(rank).neighbours())));
         for (rank, own) in neighbours.iter().enumerate() {
             assert!(large[rank].peers.iter().all(|peer| own.contains(peer)));
             assert!(own.iter().all(|&peer| neighbours[peer].contains(&rank)));

@@ -225,7 +225,7 @@ fn obstacle<T: Sample>(world: &mut Group, op: Op, args: &Args) -> Result<Option<
         return Ok(Some("--touch and --percentiles do not apply to it"));
     }
     let Some(reduction) = op.reduction().filter(|_| !args.is_on_host()) else { return Ok(None) };
-    let mut offered = [world.device().capabilities().supports_reduction(T::TYPE, reduction).into()];
+    let mut offered = [world.capabilities().supports_reduction(T::TYPE, reduction).into()];
     world.blocking_all_reduce::<u8>(&mut offered, ReduceOp::Min)?;
     Ok((offered == [0]).then_some("a device does not offer its reduction for this type"))
 }
