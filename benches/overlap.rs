@@ -147,8 +147,8 @@ fn table(world: &mut Group, transport: Transport, compute: Compute, args: &Args)
     for mib in args.bucket.iter().map(|layers| layers * layer_mib) {
         let mut model = Model::new(world, layer_mib << 20, mib << 20, compute)?;
         for &ratio in &args.ratio {
-            model.medians(ratio, WARM_UP)?;
-            let [compute, comm, serial, both] = model.medians(ratio, args.rounds)?;
+            model.medians(ratio, WARM_UP, 1.0)?;
+            let [compute, comm, serial, both] = model.medians(ratio, args.rounds, 0.25)?;
             if speaks {
                 let (speed_up, excess) = (serial / both, both / compute.max(comm));
                 println!(
@@ -180,15 +180,15 @@ impl<'a> Model<'a> {
     }
 
     /// The kinds of step take turns, so that a drift in the machine's speed hits them alike, and the
-    /// amount of compute follows that drift.
-    fn medians(&mut self, ratio: f64, rounds: u16) -> Result<[f64; 4]> {
+    /// amount of compute follows that drift. With a `gain` of 1 it follows each round's scatter too.
+    fn medians(&mut self, ratio: f64, rounds: u16, gain: f64) -> Result<[f64; 4]> {
         const STEPS: [Step; 4] = [Step::Compute, Step::Communicate, Step::Serial, Step::Overlapped];
         let mut times = STEPS.map(|_| Vec::new());
         for round in 0..usize::from(rounds) {
             for (step, times) in STEPS.into_iter().zip(&mut times) {
                 times.push(self.time(step)?);
             }
-            self.amount *= (ratio * times[1][round] / times[0][round]).clamp(0.5, 2.0);
+            self.amount *= (ratio * times[1][round] / times[0][round]).clamp(0.5, 2.0).powf(gain);
         }
         Ok(times.map(|mut times| {
             times.sort_by(f64::total_cmp);

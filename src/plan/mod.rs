@@ -154,7 +154,7 @@ enum Algorithm {
     Reduce { from: Parts, into: Span },
     /// For each chunk of one piece per rank: a round in which every rank reduces its share, and
     /// one in which it collects the other shares. Each rank sends `2 (n - 1) / n` times the data.
-    AllReduce { src: Span, dst: Span },
+    AllReduce { src: Span, dst: Span, lead: usize },
     /// The hub of an all-reduce: it reduces a piece from every rank, and then sends them the result.
     Hub { src: Span, dst: Span },
     /// The other ranks of that, which hear only from the hub.
@@ -172,18 +172,22 @@ enum Phase {
 }
 
 impl Phase {
-    /// Reducing stays one chunk ahead of collecting, so that a peer's share is already there when
-    /// it is wanted, and still in cache: R0, R1, C0, R2, C1, …
-    fn of(round: usize) -> Self {
-        if round == 0 || round % 2 == 1 {
-            Self::Reduce(round.div_ceil(2))
-        } else {
-            Self::Collect(round / 2 - 1)
+    /// Reducing stays `lead` chunks ahead of collecting, so that a peer's share is already there
+    /// when it is wanted. With a lead of 1: R0, R1, C0, R2, C1, …
+    #[inline]
+    fn of(round: usize, lead: usize) -> Self {
+        match round.checked_sub(lead) {
+            None => Self::Reduce(round),
+            Some(later) if later % 2 == 0 => Self::Reduce(lead + later / 2),
+            Some(later) => Self::Collect(later / 2),
         }
     }
 }
 
 impl Plan {
+    /// How many more chunks a rank may reduce before it has to send the first.
+    pub(crate) const MAX_LEAD: usize = 4;
+
     /// Sends `from` and receives `to`: every collective that does no arithmetic.
     #[inline]
     pub(crate) fn exchange(rank: usize, layout: Layout, from: Parts, to: Parts) -> Self {
@@ -225,8 +229,11 @@ impl Plan {
         if layout.prefers_one_exchange(src.len) {
             return Self::reduce(rank, layout, Parts::Same(src), dst);
         }
-        let rounds = 2 * pieces(src.len, layout.piece * layout.size) + 1;
-        Self::new(rank, layout, Algorithm::AllReduce { src, dst }, rounds)
+        let chunks = pieces(src.len, layout.piece * layout.size);
+        // A short lead keeps copied shares in the cache. Those written in place need no copying, and
+        // a long lead lets a rank go on while its peer is interrupted.
+        let lead = if layout.networked { 1 } else { chunks.min(Self::MAX_LEAD) };
+        Self::new(rank, layout, Algorithm::AllReduce { src, dst, lead }, 2 * chunks + lead)
     }
 
     #[inline]
@@ -263,8 +270,10 @@ impl Plan {
     /// How many rounds must be taken before the pieces of `round` exist.
     #[inline]
     pub(crate) fn needs(&self, round: usize) -> usize {
-        match (&self.algorithm, Phase::of(round)) {
-            (Algorithm::AllReduce { .. }, Phase::Collect(chunk)) => (2 * chunk).max(1),
+        match (&self.algorithm, self.phase(round)) {
+            (&Algorithm::AllReduce { lead, .. }, Phase::Collect(chunk)) => {
+                chunk + chunk.saturating_sub(lead) + 1
+            }
             (Algorithm::Hub { .. }, _) => round + 1,
             _ => 0,
         }
@@ -292,8 +301,8 @@ impl Plan {
     /// Nothing else touches the span that takes it, so the peer may write it there at once.
     #[inline]
     pub(crate) fn answered_in(&self, round: usize) -> Option<usize> {
-        match (&self.algorithm, Phase::of(round)) {
-            (Algorithm::AllReduce { .. }, Phase::Reduce(chunk)) => Some(2 * chunk + 2),
+        match (&self.algorithm, self.phase(round)) {
+            (Algorithm::AllReduce { lead, .. }, Phase::Reduce(chunk)) => Some(lead + 2 * chunk + 1),
             _ => None,
         }
     }
@@ -332,7 +341,7 @@ impl Plan {
     /// What goes to `peer` in `round`. What a rank sends to itself is its own contribution.
     #[inline]
     pub(crate) fn sends(&self, round: usize, peer: usize) -> Span {
-        match (&self.algorithm, Phase::of(round)) {
+        match (&self.algorithm, self.phase(round)) {
             (Algorithm::Move { from, .. } | Algorithm::Reduce { from, .. }, _) => {
                 from.of(peer).part(round, self.piece)
             }
@@ -353,7 +362,7 @@ impl Plan {
     /// What becomes of the piece that `peer` sends in `round`. If the span is empty, none comes.
     #[inline]
     pub(crate) fn takes(&self, round: usize, peer: usize) -> Span {
-        match (&self.algorithm, Phase::of(round)) {
+        match (&self.algorithm, self.phase(round)) {
             (Algorithm::Move { to, .. }, _) => to.of(peer).part(round, self.piece),
             (Algorithm::Reduce { into, .. }, _) => into.part(round, self.piece),
             (Algorithm::AllReduce { dst, .. }, Phase::Reduce(chunk)) => {
@@ -371,10 +380,18 @@ impl Plan {
     /// How the pieces of `round` are taken.
     #[inline]
     pub(crate) fn round(&self, round: usize) -> Round {
-        match (&self.algorithm, Phase::of(round)) {
+        match (&self.algorithm, self.phase(round)) {
             (Algorithm::Move { .. } | Algorithm::Spoke { .. }, _)
             | (Algorithm::AllReduce { .. }, Phase::Collect(_)) => Round::Copy,
             _ => Round::Reduce,
+        }
+    }
+
+    #[inline]
+    fn phase(&self, round: usize) -> Phase {
+        match self.algorithm {
+            Algorithm::AllReduce { lead, .. } => Phase::of(round, lead),
+            _ => Phase::Reduce(round),
         }
     }
 

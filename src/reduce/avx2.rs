@@ -67,12 +67,14 @@ impl Format for F16c {
     #[inline(always)]
     fn widen<const N: usize>(stored: [f16; N]) -> [f32; N] {
         // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
-        by_vectors(stored, |vector| cast(unsafe { _mm256_cvtph_ps(cast(vector)) }))
+        by_vectors::<_, _, N, LANES>(stored, |vector| {
+            cast(unsafe { _mm256_cvtph_ps(cast(vector)) })
+        })
     }
 
     #[inline(always)]
     fn narrow<const N: usize>(acc: [f32; N]) -> [f16; N] {
-        by_vectors(acc, |vector| {
+        by_vectors::<_, _, N, LANES>(acc, |vector| {
             // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
             cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector)) })
         })
@@ -81,7 +83,12 @@ impl Format for F16c {
 
 /// Converts `from` a vector at a time, padding a partial vector with zeros.
 #[inline(always)]
-fn by_vectors<T: Copy + Default, U: Copy + Default, const N: usize>(
+pub(super) fn by_vectors<
+    T: Copy + Default,
+    U: Copy + Default,
+    const N: usize,
+    const LANES: usize,
+>(
     from: [T; N],
     convert: impl Fn([T; LANES]) -> [U; LANES],
 ) -> [U; N] {

@@ -14,7 +14,7 @@ use crate::memory::Stores;
 const SHORT_BLOCK: usize = 8;
 
 /// What [`Isa::stream`] needs its address and length to be multiples of.
-pub(super) const STREAM_GRAIN: usize = 32;
+pub(super) const STREAM_GRAIN: usize = 64;
 
 const CACHE_LINE: usize = 64;
 

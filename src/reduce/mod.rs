@@ -14,6 +14,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod format;
 mod kernel;
 mod op;
@@ -74,17 +76,25 @@ impl Reduction {
     pub(crate) unsafe fn run(self, sources: &[*const u8], dsts: &[*mut u8], count: usize) {
         #[cfg(target_arch = "x86_64")]
         if avx2::is_available() {
+            use self::{avx2::Avx2, avx512::Avx512};
+
+            let is_half = matches!(self.element, ElementType::F16 | ElementType::Bf16);
             // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
-            return unsafe { reduce_with::<avx2::Avx2>(self, sources, dsts, count) };
+            return unsafe {
+                match is_half && avx512::is_available() {
+                    true => reduce_with::<Avx2, Avx512>(self, sources, dsts, count),
+                    false => reduce_with::<Avx2, Avx2>(self, sources, dsts, count),
+                }
+            };
         }
         // SAFETY: the caller vouches for the memory.
-        unsafe { reduce_with::<Portable>(self, sources, dsts, count) }
+        unsafe { reduce_with::<Portable, Portable>(self, sources, dsts, count) }
     }
 }
 
-/// [`reduce`] on a CPU that must support `I`.
+/// [`reduce`] on a CPU that must support `I`, and `H`, which is for 16-bit floats.
 #[inline]
-unsafe fn reduce_with<I: Isa>(
+unsafe fn reduce_with<I: Isa, H: Isa>(
     Reduction { element, op, divisor, mut stores }: Reduction,
     sources: &[*const u8],
     dsts: &[*mut u8],
@@ -123,8 +133,8 @@ unsafe fn reduce_with<I: Isa>(
             ElementType::U32 => number::<I, Native<u32>, 32>(op, job),
             ElementType::I64 => number::<I, Native<i64>, 16>(op, job),
             ElementType::U64 => number::<I, Native<u64>, 16>(op, job),
-            ElementType::F16 => float::<I, I::F16, 32>(op, average, job),
-            ElementType::Bf16 => float::<I, Bf16, 32>(op, average, job),
+            ElementType::F16 => float::<H, H::F16, 32>(op, average, job),
+            ElementType::Bf16 => float::<H, Bf16, 32>(op, average, job),
             ElementType::F32 => float::<I, Native<f32>, 32>(op, average, job),
             ElementType::F64 => float::<I, Native<f64>, 16>(op, average, job),
         }

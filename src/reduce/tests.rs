@@ -12,21 +12,36 @@ use crate::memory::Stores;
 
 type Path = unsafe fn(ElementType, ReduceOp, &[*const u8], *mut u8, usize);
 
-/// The path that this CPU chooses, the one that others fall back on, and that for large results.
-const PATHS: [(&str, Path); 3] =
-    [("chosen", reduce), ("portable", portable), ("streaming", streaming)];
+/// The path that this CPU chooses, those that others fall back on, and that for large results.
+const PATHS: [(&str, Path); 4] =
+    [("chosen", reduce), ("portable", portable), ("narrow", narrow), ("streaming", streaming)];
 
 unsafe fn portable(element: ElementType, op: ReduceOp, all: &[*const u8], dst: *mut u8, n: usize) {
     let reduction = Reduction { element, op, divisor: all.len() as f64, stores: Stores::Cached };
     // SAFETY: the caller vouches for the memory.
-    unsafe { reduce_with::<Portable>(reduction, all, &[dst], n) }
+    unsafe { reduce_with::<Portable, Portable>(reduction, all, &[dst], n) }
+}
+
+/// What this CPU would choose without AVX-512.
+unsafe fn narrow(element: ElementType, op: ReduceOp, all: &[*const u8], dst: *mut u8, n: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if super::avx2::is_available() {
+        use super::avx2::Avx2;
+
+        let reduction =
+            Reduction { element, op, divisor: all.len() as f64, stores: Stores::Cached };
+        // SAFETY: the CPU has the instructions, and the caller vouches for the memory.
+        return unsafe { reduce_with::<Avx2, Avx2>(reduction, all, &[dst], n) };
+    }
+    // SAFETY: the caller vouches for the memory.
+    unsafe { portable(element, op, all, dst, n) }
 }
 
 /// Also checks that a second destination gets the same.
 unsafe fn streaming(element: ElementType, op: ReduceOp, all: &[*const u8], dst: *mut u8, n: usize) {
     let reduction = Reduction { element, op, divisor: all.len() as f64, stores: Stores::Streaming };
-    let (len, mut copy) = (n * element.size(), vec![0u8; n * element.size() + 32]);
-    let start = copy.as_ptr().align_offset(32);
+    let (len, mut copy) = (n * element.size(), vec![0u8; n * element.size() + 64]);
+    let start = copy.as_ptr().align_offset(64);
     // SAFETY: the caller vouches for its memory, and the copy is long enough.
     let result = unsafe {
         reduction.run(all, &[dst, copy[start..].as_mut_ptr()], n);

@@ -184,7 +184,7 @@ impl Porch {
         let (peer, caller) = visit?;
         let lobby = self.lobby(peer);
         // A closed lobby has all that it needs.
-        let _ = caller.map(|caller| lobby.entrance.unbounded_send(caller));
+        caller.into_iter().for_each(|caller| _ = lobby.entrance.unbounded_send(caller));
         lobby.waiting.is_some().then_some(peer)
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::context::{Context, KEPT_ROOM, Outcome, Ticket};
-use super::exchange::Step;
+use super::exchange::{BULK, Step};
 use super::express::Express;
 use super::peer::Absence;
 use super::tour::Tour;
@@ -89,6 +89,10 @@ impl Collectives {
     #[inline]
     pub(super) fn runnable(&self) -> Option<&Plan> {
         self.queue.front().filter(|(ticket, _)| ticket.is_ready()).map(|(_, plan)| plan)
+    }
+
+    pub(super) fn is_hauling(&self) -> bool {
+        self.runnable().is_some_and(|plan| plan.volume() >= BULK) && self.tour.is_agreed()
     }
 
     #[inline]

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -44,6 +46,8 @@ pub(crate) struct Engine {
     rank: usize,
     shared: Mutex<Shared>,
     pub(super) duty: Duty,
+    /// Whether the driver was last seen at work on a long collective. Only a hint.
+    is_hauling: AtomicBool,
     driver: Arc<Driver>,
     /// Whether ranks outnumber cores, so that a spinner keeps a peer from running.
     is_crowded: bool,
@@ -116,6 +120,7 @@ impl Engine {
                 on_ended: None,
             }),
             duty: Duty::default(),
+            is_hauling: AtomicBool::new(false),
             driver,
             is_crowded,
             has_siblings,
@@ -329,6 +334,7 @@ impl Engine {
 
         locked.is_armed = false;
         let pace = if is_attended { Pace::Rest } else { self.cover(&mut locked, watch) };
+        self.is_hauling.store(pace != Pace::Rest && locked.state.is_hauling(), Relaxed);
 
         let cx = &mut locked.state.cx;
         if std::mem::take(&mut cx.driver_is_stale) || !speakers.is_empty() {
@@ -441,6 +447,11 @@ impl Executor for Engine {
 
     #[inline]
     fn drive(&self, node: &Node) -> Drive {
+        if self.is_hauling.load(Relaxed) {
+            // Taking over would cost more than being woken at the end.
+            self.hand_off();
+            return Drive::Park;
+        }
         let Some(guard) = self.shared.try_lock() else {
             // The driver makes way when it sees this, if it gets the core.
             if self.duty.raise(ATTENDED) {

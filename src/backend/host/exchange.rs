@@ -70,8 +70,8 @@ struct Partner {
     sent: usize,
     /// Rounds taken from it.
     taken: usize,
-    /// The last two rounds whose pieces were written into its buffer. No more can be unsent.
-    answered: [Option<usize>; 2],
+    /// The last rounds whose pieces were written into its buffer, or 0. No more can be unsent.
+    answered: [usize; Plan::MAX_LEAD + 1],
     note: Vec<u8>,
     greeting: Option<Header>,
 }
@@ -243,7 +243,7 @@ impl Exchange {
                     let piece = op.region(op.plan.sends(round, peer));
                     if op.plan.is_roll_call(round, peer) || piece.len() > 0 {
                         let piece = match op.plan.may_lend() {
-                            _ if partner.answered.contains(&Some(round)) => Region::EMPTY,
+                            _ if round > 0 && partner.answered.contains(&round) => Region::EMPTY,
                             true => piece,
                             false => piece.private(),
                         };
@@ -416,7 +416,8 @@ impl Exchange {
                 sources.push(piece.body.as_ptr());
                 if let Some(answer) = piece.answer {
                     let answered = &mut self.partners[peer].answered;
-                    *answered = [answered[1], op.plan.answered_in(self.taken)];
+                    answered.rotate_right(1);
+                    answered[0] = op.plan.answered_in(self.taken).unwrap_or(0);
                     results.push(answer.as_ptr());
                 }
             }

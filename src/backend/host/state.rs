@@ -190,6 +190,11 @@ impl State {
             || self.busy.iter().any(|&peer| self.mailboxes[peer].is_streaming())
     }
 
+    /// Whether a long collective is under way, with no messages beside it.
+    pub(super) fn is_hauling(&self) -> bool {
+        !self.has_mail() && self.collectives.is_hauling()
+    }
+
     /// Whether the first collective's data is for something else to move.
     #[inline]
     pub(super) fn is_escorting(&self) -> bool {
