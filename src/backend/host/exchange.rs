@@ -185,7 +185,9 @@ impl Exchange {
             return Ok(Step::Stalled);
         }
         // The first step is usually the caller's, who has other things to do than a long piece.
-        let only_greets = std::mem::take(&mut self.is_new) && op.plan.volume() >= BULK;
+        if std::mem::take(&mut self.is_new) && op.plan.volume() >= BULK {
+            return Ok(Step::Moved);
+        }
         let mut moved = self.send(op, cx);
         if !self.is_agreed {
             moved |= self.listen(op.plan, cx)?;
@@ -199,7 +201,7 @@ impl Exchange {
                 }
             }
         }
-        if self.is_agreed && !only_greets && self.taken < op.plan.rounds() {
+        if self.is_agreed && self.taken < op.plan.rounds() {
             moved |= self.take(op, cx)?;
             if !op.plan.sends_first() && self.spoiled_by.is_none() {
                 moved |= self.send(op, cx);
