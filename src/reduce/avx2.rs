@@ -66,8 +66,8 @@ impl Format for F16c {
 
     #[inline(always)]
     fn widen<const N: usize>(stored: [f16; N]) -> [f32; N] {
-        // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
         by_vectors::<_, _, N, LANES>(stored, |vector| {
+            // SAFETY: the caller of `Avx2::run` has checked that the CPU has F16C.
             cast(unsafe { _mm256_cvtph_ps(cast(vector)) })
         })
     }

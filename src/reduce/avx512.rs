@@ -65,8 +65,8 @@ impl Format for WideF16 {
 
     #[inline(always)]
     fn widen<const N: usize>(stored: [f16; N]) -> [f32; N] {
-        // SAFETY: the caller of `Avx512::run` has checked that the CPU has the instruction.
         by_vectors::<_, _, N, LANES>(stored, |vector| {
+            // SAFETY: the caller of `Avx512::run` has checked that the CPU has the instruction.
             cast(unsafe { _mm512_cvtph_ps(cast(vector)) })
         })
     }

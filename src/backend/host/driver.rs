@@ -17,6 +17,8 @@ use crate::transport::Interest;
 const TICK: Duration = Duration::from_millis(1);
 /// How long the driver works without looking at its sockets, which takes a few microseconds.
 const SLICE: Duration = Duration::from_micros(500);
+/// The same with only one engine, whose sockets can hold nothing but control messages meanwhile.
+const LONE_SLICE: Duration = Duration::from_millis(2);
 
 /// Whether the driver lets the thread that woke it go first, if they share a core.
 #[derive(Clone, Copy)]
@@ -92,7 +94,8 @@ impl Driver {
                 std::thread::yield_now();
             }
             woken = false;
-            if fastest == Pace::Rest || now - polled >= SLICE {
+            let slice = if charges.len() == 1 { LONE_SLICE } else { SLICE };
+            if fastest == Pace::Rest || now - polled >= slice {
                 woken = sleep(ear, &mut charges);
                 polled = Instant::now();
             }

@@ -334,7 +334,11 @@ impl Engine {
 
         locked.is_armed = false;
         let pace = if is_attended { Pace::Rest } else { self.cover(&mut locked, watch) };
+        let was_hauling = self.is_hauling.load(Relaxed);
         self.is_hauling.store(pace != Pace::Rest && locked.state.is_hauling(), Relaxed);
+        // Whoever waited for it should not wait for this thread to tidy up as well.
+        let is_delivering = was_hauling && pace == Pace::Again && !locked.state.is_active();
+        let pace = if is_delivering { Pace::Yield } else { pace };
 
         let cx = &mut locked.state.cx;
         if std::mem::take(&mut cx.driver_is_stale) || !speakers.is_empty() {
