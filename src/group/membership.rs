@@ -18,7 +18,7 @@ use crate::plan::{Layout, Seat, Tree};
 use crate::rendezvous::Deadline;
 use crate::runtime;
 use crate::timeline::Track;
-use crate::transport::{Card, Link, Listener, Mesh, Porch, Remains, Token, as_refusal};
+use crate::transport::{Card, Link, Listener, Mesh, Outages, Porch, Remains, Token, as_refusal};
 
 /// How long closing waits for TCP peers' kernels to acknowledge the last bytes. That takes a
 /// round trip, unless a host is lost or a stopped peer's buffers are full.
@@ -117,6 +117,7 @@ impl Roster {
             max_body: self.layout.piece,
             token: self.token.clone(),
             silence_limit: self.silence_limit,
+            outages: Outages::default(),
         };
         let peers = match self.seat.as_ref().filter(|_| !to_all) {
             Some(seat) => Vec::from_iter(seat.neighbours().chain([self.rank])),

@@ -82,7 +82,11 @@ impl Marks {
     pub(super) const EVERYWHERE: Range<usize> = 0..usize::MAX;
 
     pub(super) fn is_empty(&self) -> bool {
-        self.ranges.len() == 0 && !self.readers.iter().any(Reader::forbids_writing)
+        self.ranges.len() == 0 && !self.has_readers_in_process()
+    }
+
+    pub(super) fn has_readers_in_process(&self) -> bool {
+        self.readers.iter().any(Reader::forbids_writing)
     }
 
     fn within(&self, bytes: Range<usize>) -> impl Iterator<Item = &Mark> {

@@ -154,6 +154,11 @@ impl Storage {
         self.marks.lock().has_readers()
     }
 
+    /// Whether such a straggler is a thread of this process.
+    pub(crate) fn has_straggling_reader_in_process(&self) -> bool {
+        self.marks.lock().has_readers_in_process()
+    }
+
     /// Waits for the queued work that conflicts with using all of the memory in `mode`.
     pub(crate) async fn quiesce(&self, mode: Mode) {
         let mut pending = Vec::new();

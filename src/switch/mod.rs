@@ -239,6 +239,7 @@ mod tests {
                         max_body: 1 << 16,
                         token: Token::default(),
                         silence_limit: Duration::MAX,
+                        outages: Default::default(),
                     };
                     let deadline = Instant::now() + Duration::from_secs(patience[rank]);
                     let links =

@@ -2,7 +2,6 @@
 
 use std::cmp::Ordering;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,20 +11,18 @@ use futures::channel::mpsc;
 use futures::future::try_join3;
 use socket2::Socket;
 use tokio::net::{TcpStream, UnixStream};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::door::until_heard;
 use super::handover::{check_user, receive_files, send_files};
 use super::relay::{CONTROL, Relay};
 use super::ring::Segment;
-use super::{Card, Door, Host, Link, Plug, Purpose, Token, Verdict, as_refusal};
+use super::{Card, Door, Host, Link, Outages, Plug, Purpose, Token, Verdict, as_refusal};
 use crate::error::Error;
 use crate::memory::{Arena, PeerArena, SharedFile};
 
 /// How soon a rank that is expected to dial is checked for signs of life, and how seldom later.
 const PROBE_INTERVALS: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
-/// How long one try to connect may take, where there will be more. The kernel's own grow far apart.
-const TRY_TIME: Duration = Duration::from_secs(4);
 /// Stands for a socket's number in a call that only asks the higher rank to dial.
 pub(super) const SUMMONS: u8 = u8::MAX;
 
@@ -38,6 +35,7 @@ pub(crate) struct Mesh {
     pub(crate) max_body: usize,
     pub(crate) token: Token,
     pub(crate) silence_limit: Duration,
+    pub(crate) outages: Outages,
 }
 
 /// Why a link is made.
@@ -45,8 +43,7 @@ pub(crate) struct Mesh {
 pub(super) enum Occasion {
     /// The group forms, so the peer does the same.
     Start,
-    /// This rank needs it. A host that cannot be reached is tried again and again, as a link that
-    /// existed would outlast the outage too.
+    /// This rank needs it. A host that cannot be reached is tried again and again.
     Need,
     /// As above, for a peer that has asked.
     Request,
@@ -111,7 +108,7 @@ impl Mesh {
         let knock = || async {
             let stream = match occasion {
                 Occasion::Start => TcpStream::connect(self.cards[peer].tcp).await?,
-                _ => connect_patiently(self.cards[peer].tcp).await?,
+                _ => self.outages.connect(peer, self.cards[peer].tcp).await?,
             };
             stream.set_nodelay(true)?;
             let purpose = Purpose::Link(self.plug(peer, socket));
@@ -195,10 +192,10 @@ impl Mesh {
             let probe = async {
                 match self.shares_memory_with(peer) {
                     true => UnixStream::connect(card.unix()).await.map(drop),
-                    false => TcpStream::connect(card.tcp).await.map(drop),
+                    false => self.outages.connect(peer, card.tcp).await.map(drop),
                 }
             };
-            if let Ok(Err(error)) = timeout(longest, probe).await
+            if let Err(error) = probe.await
                 && error.kind() == io::ErrorKind::ConnectionRefused
             {
                 return error;
@@ -218,25 +215,6 @@ impl Mesh {
         let control = OwnedFd::from(stream.into_std()?).into();
         let in_process = self.cards[self.rank].shares_process_with(&self.cards[peer]);
         Ok(Link::shared(map, peer < self.rank, self.max_body, arena, control, in_process))
-    }
-}
-
-async fn connect_patiently(address: SocketAddr) -> io::Result<TcpStream> {
-    use io::ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
-
-    loop {
-        match timeout(TRY_TIME, TcpStream::connect(address)).await {
-            Ok(Err(it))
-                if matches!(
-                    it.kind(),
-                    HostUnreachable | NetworkDown | NetworkUnreachable | TimedOut
-                ) =>
-            {
-                sleep(TRY_TIME / 4).await
-            }
-            Ok(outcome) => return outcome,
-            Err(_) => {}
-        }
     }
 }
 

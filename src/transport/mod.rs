@@ -18,6 +18,7 @@ mod handover;
 mod lane;
 mod link;
 mod mesh;
+mod outages;
 mod porch;
 pub(crate) mod relay;
 mod remains;
@@ -38,6 +39,7 @@ pub(crate) use self::door::{Door, Host, Plug, Purpose, Token, Verdict, as_refusa
 pub(crate) use self::lane::{Frame, Head, Lane, Opened, Taken};
 pub(crate) use self::link::{Interest, Link, Writer};
 pub(crate) use self::mesh::Mesh;
+pub(crate) use self::outages::Outages;
 pub(crate) use self::porch::{Arrival, Porch};
 pub(crate) use self::remains::Remains;
 pub(crate) use self::ring::MIN_LOAN;

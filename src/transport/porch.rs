@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::handover::check_user;
 use super::mesh::{Caller, Mesh, Occasion, SUMMONS};
 use super::relay::Relay;
-use super::{Door, Host, Link, Listener, Plug, Purpose, Verdict};
+use super::{Door, Host, Link, Listener, Outages, Plug, Purpose, Verdict};
 
 /// With more strangers than this, the oldest is dropped. A rank that this hits dials again.
 const MAX_STRANGERS: usize = 256;
@@ -113,6 +113,10 @@ impl Porch {
     pub(crate) fn summon(&mut self, peer: usize) {
         let has_called = self.lobbies.contains_key(&peer);
         self.make(peer, if has_called { Occasion::Request } else { Occasion::Need }, None);
+    }
+
+    pub(crate) fn outages(&self) -> Outages {
+        self.hall.mesh.outages.clone()
     }
 
     /// The ranks that have called and wait to be summoned.

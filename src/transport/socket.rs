@@ -109,7 +109,8 @@ impl End {
     fn write(&mut self, parts: &[IoSlice<'_>]) -> usize {
         let result = write_some(&self.socket, parts);
         let total = parts.iter().map(|part| part.len()).sum();
-        self.wants_room = matches!(result, Ok(written) if written < total);
+        // A later write that fits does not show that the earlier one has been tried again.
+        self.wants_room |= matches!(result, Ok(written) if written < total);
         result.unwrap_or_else(|error| self.broke(error))
     }
 

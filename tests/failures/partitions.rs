@@ -143,3 +143,35 @@ fn recovery_is_tried_again_once_a_partition_has_healed() {
         job.complete(&all);
     });
 }
+
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn a_silent_host_is_named_while_a_link_to_it_is_being_made() {
+    let program = ranks_with(
+        |builder| builder.silence_limit(SOON),
+        |parent, mut world| {
+            hold(parent, "ready");
+            // These two have no link yet. One has to dial, and the other to ask for that.
+            for (rank, peer, host) in [(0, 3, [2, 3]), (3, 0, [0, 1])] {
+                if world.rank() == rank {
+                    blames(
+                        ErrorKind::PeerLost,
+                        &host,
+                        world.recv(&mut filled(0, 1), peer, 0).synchronize(),
+                    );
+                }
+            }
+            hold(parent, "done");
+        },
+    );
+    in_namespace(move || {
+        let (hosts, all) = (Hosts::new(2), [0, 1, 2, 3]);
+        let mut job = program.start_on(&hosts, &[0, 0, 1, 1]);
+        job.pass(&all, "joined");
+        job.reach(&all, "ready");
+        hosts.cut_off(&[1]);
+        job.release(&all);
+        job.pass(&all, "done");
+        job.complete(&all);
+    });
+}

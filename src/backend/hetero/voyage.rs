@@ -179,6 +179,10 @@ impl Straggler for Held {
     fn may_write(&self) -> bool {
         self.0.upgrade().is_some_and(|alias| is_held(&alias))
     }
+
+    fn is_in_process(&self) -> bool {
+        self.0.upgrade().is_some_and(|alias| alias.has_straggling_reader_in_process())
+    }
 }
 
 impl Cargo for Voyage {

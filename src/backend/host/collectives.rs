@@ -281,12 +281,14 @@ impl Collectives {
             tour.compare_calls(ticket, cx)?;
         }
         if cancelled_at.is_some_and(|at| cx.is_due(at + ANSWER_TIME)) {
-            let silent = tour.unheard();
+            let silent = match tour.unheard() {
+                Some(ranks) => RankList(&ranks).to_string(),
+                None => "some rank".into(),
+            };
             let message = format!(
-                "{} was cancelled by {}, and the group has failed because {} did not answer within {ANSWER_TIME:?}",
+                "{} was cancelled by {}, and the group has failed because {silent} did not answer within {ANSWER_TIME:?}",
                 ticket.quote(),
                 cx.peers[cx.rank].name,
-                RankList(&silent),
             );
             return Err(Error::blaming(ErrorKind::Cancelled, [cx.rank], message));
         }

@@ -105,7 +105,8 @@ impl Engine {
             Peer::all(rank, cards, links),
             porch.as_ref().and(Some(switchboard)),
         );
-        let state = State::new(cx, layout, seat, silence_limit);
+        let outages = porch.as_ref().map(Porch::outages).unwrap_or_default();
+        let state = State::new(cx, layout, seat, silence_limit, outages);
         let is_crowded = cards[rank].is_crowded_among(cards);
         let has_siblings =
             cards.iter().filter(|it| it.shares_process_with(&cards[rank])).count() > 1;

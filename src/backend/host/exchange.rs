@@ -479,12 +479,13 @@ impl Exchange {
         self.find(rank).is_some_and(|peer| self.partners[peer].greeting.is_some())
     }
 
-    /// The members of the team whose greetings are still to come.
-    pub(super) fn unheard(&self) -> impl Iterator<Item = usize> {
-        let others = self.others().map(|peer| &self.partners[peer]);
-        others
-            .filter(|partner| partner.is_met && partner.greeting.is_none())
-            .map(|partner| partner.rank)
+    /// The members of the team whose greetings are still to come, unless one speaks for all.
+    pub(super) fn unheard(&self) -> Option<Vec<usize>> {
+        let others = || self.others().map(|peer| &self.partners[peer]);
+        let silent = others().filter(|partner| partner.greeting.is_none());
+        let mut ranks = Vec::from_iter(silent.map(|partner| partner.rank));
+        ranks.sort_unstable();
+        others().all(|partner| partner.is_met).then_some(ranks)
     }
 
     /// Whether a stalled exchange waits for something that the absent `rank` will never do.

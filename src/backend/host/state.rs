@@ -19,7 +19,7 @@ use super::wire::{Leaving, Message};
 use crate::error::{Error, ErrorKind, Result};
 use crate::plan::{Layout, Plan, Seat};
 use crate::sched::Node;
-use crate::transport::{Link, Remains};
+use crate::transport::{Link, Outages, Remains};
 
 /// How long a lane that broke, or a link that could not be made, waits for news that says why.
 const EXPLANATION_TIME: Duration = Duration::from_secs(1);
@@ -40,6 +40,7 @@ pub(super) struct State {
     answered: Option<u64>,
     /// How long another host may be silent while this rank waits, if there are other hosts.
     silence_limit: Option<Duration>,
+    outages: Outages,
     /// When a lane to a rank that has not gone was first seen broken.
     broken_since: Option<Instant>,
     election: Election,
@@ -59,6 +60,7 @@ impl State {
         layout: Layout,
         seat: Option<Seat>,
         silence_limit: Duration,
+        outages: Outages,
     ) -> Self {
         let rank = cx.rank;
         let silence_limit = cx.peers.iter().any(|peer| peer.is_far).then_some(silence_limit);
@@ -75,6 +77,7 @@ impl State {
             last_answered: 0,
             answered: None,
             silence_limit,
+            outages,
             broken_since: None,
             election: Election::new(rank, layout.size),
             recovery: None,
@@ -299,6 +302,9 @@ impl State {
     /// Looks at every timer, and sets the alarm for the next.
     pub(super) fn check_timers(&mut self) {
         self.cx.alarm = None;
+        if let Some(next) = self.silence_limit.and_then(|it| self.cx.now().checked_add(it / 8)) {
+            self.cx.wake_at(next);
+        }
         self.check_failed_links();
         self.attempt(|state| {
             let Self { cx, collectives, mailboxes, watchdog, .. } = state;
@@ -327,17 +333,19 @@ impl State {
     /// tell that host, if it comes back, that this rank has exited.
     fn check_hosts(&mut self) -> Result<()> {
         let Some(limit) = self.silence_limit else { return Ok(()) };
-        let Self { cx, collectives, mailboxes, .. } = self;
-        if let Some(next) = cx.now().checked_add(limit / 8) {
-            cx.wake_at(next);
-        }
+        let Self { cx, collectives, mailboxes, outages, .. } = self;
         let is_in_collective = collectives.entered().is_some();
         let mut silent = Vec::from_iter(cx.contacts.iter().copied().filter(|&rank| {
             let peer = &cx.peers[rank];
             (is_in_collective || mailboxes[rank].tickets().next().is_some())
                 && peer.is_far
                 && peer.absence.is_none()
-                && peer.link.control.silence().is_some_and(|time| time >= limit)
+                && peer
+                    .link
+                    .control
+                    .silence()
+                    .or_else(|| outages.length(rank))
+                    .is_some_and(|time| time >= limit)
         }));
         silent.sort_unstable();
         let Some(&first) = silent.first() else { return Ok(()) };

@@ -93,11 +93,9 @@ impl Tour {
         self.is_agreed() || self.exchange.has_heard_from(rank)
     }
 
-    /// The ranks whose greetings this one is waiting for.
-    pub(super) fn unheard(&self) -> Vec<usize> {
-        let mut ranks = Vec::from_iter(self.exchange.unheard());
-        ranks.sort_unstable();
-        ranks
+    /// The ranks that have not entered, if this one would have heard from them.
+    pub(super) fn unheard(&self) -> Option<Vec<usize>> {
+        self.exchange.unheard().filter(|_| self.is_direct())
     }
 
     /// Whether a stalled collective waits for something that the absent `rank` will never do.

@@ -159,7 +159,7 @@ impl State {
     pub(in crate::backend::host) fn add_link(&mut self, rank: usize, link: io::Result<Link>) {
         let (blame, peer) = (self.cx.blame.as_ref().map(Into::into), &mut self.cx.peers[rank]);
         match link {
-            _ if self.has_left => {}
+            _ if self.has_left || peer.reach != Reach::Linking => {}
             Ok(link) => {
                 peer.link.complete(link, self.is_paused);
                 (peer.reach, peer.is_latecomer) = (Reach::Linked, true);
@@ -192,7 +192,8 @@ impl State {
         }
     }
 
-    /// Stops waiting for rumours that explain failed links.
+    /// Stops waiting for rumours that explain failed links, and for links to ranks that are said to
+    /// have gone and whose hosts are silent.
     pub(super) fn check_failed_links(&mut self) {
         for index in 0..self.cx.contacts.len() {
             let rank = self.cx.contacts[index];
@@ -200,6 +201,17 @@ impl State {
                 && self.cx.is_due(since + EXPLANATION_TIME)
             {
                 self.lose(rank, Absence::Unreachable(why));
+            }
+            let peer = &self.cx.peers[rank];
+            if peer.reach == Reach::Linking
+                && peer.rumour.is_some()
+                && self
+                    .outages
+                    .length(rank)
+                    .zip(self.silence_limit)
+                    .is_some_and(|(it, limit)| it >= limit)
+            {
+                self.give_up_on(rank, "its host is silent".into());
             }
         }
     }
