@@ -82,7 +82,9 @@ fn no_rank_has_joined_while_a_distant_one_still_needs_the_store() {
     for rank in 0..CROWD.size {
         let store = Laggard(Arc::clone(&keys), (rank == 16).then(|| gate.clone()));
         let (builder, joined) = (ranks::builder().store(store, rank, CROWD.size), joined.clone());
-        thread::spawn(move || joined.send(builder.blocking_join(&Device::host()).unwrap()));
+        thread::spawn(move || {
+            joined.send(builder.blocking_join(&Device::host()).unwrap()).unwrap()
+        });
     }
     assert!(joins.recv_timeout(Duration::from_secs(2)).is_err());
     gate.open();
