@@ -135,14 +135,19 @@ impl Group {
     #[inline]
     fn rush(&self, draft: &Draft, plan: &Plan) -> Work {
         let (engine, sequence, call) = (&self.membership.engine, self.collectives, &draft.call);
-        let Some(queue) = engine.rush(&Express { call, sequence, plan, claims: &draft.claims })
-        else {
-            return Work::succeeded(call.kind, sequence);
-        };
-        let (executor, deadline) = (Some(engine.clone() as _), self.settings.deadline);
+        match engine.rush(&Express { call, sequence, plan, claims: &draft.claims }) {
+            Some(queue) => self.queue_after_all(draft, sequence, |it| queue(it, plan.clone())),
+            None => Work::succeeded(call.kind, sequence),
+        }
+    }
+
+    /// Makes the task for a call that a short cut did not finish.
+    #[inline(never)]
+    fn queue_after_all(&self, draft: &Draft, sequence: u64, queue: impl FnOnce(Request)) -> Work {
+        let (call, executor) = (draft.call, Some(self.membership.engine.clone() as _));
         let task = Task::new(call.kind, sequence, executor, draft.accesses(), None, |_| ());
         let work = task.work();
-        queue(Request { task, call: *call, note: None, deadline, cargo: None }, plan.clone());
+        queue(Request { task, call, note: None, deadline: self.settings.deadline, cargo: None });
         work
     }
 
@@ -162,11 +167,12 @@ impl Group {
         self.route(&mut draft.call);
         let sequence = self.transfers;
         let checked = self.check(&draft).map_err(|cause| refusal(&draft.call, sequence, &cause));
-        if checked.is_ok() && self.can_rush(&draft) {
+        if checked.is_ok() && Post::suits(data.len * data.element.size()) && self.can_rush(&draft) {
             let post = Post { call: &draft.call, sequence, peer, data: draft.claims[0].region() };
-            if self.membership.engine.rush_transfer(&post) {
-                return Work::succeeded(kind, sequence);
-            }
+            return match self.membership.engine.rush_transfer(&post) {
+                Some(queue) => self.queue_after_all(&draft, sequence, queue),
+                None => Work::succeeded(kind, sequence),
+            };
         }
         if let Some(hierarchy) = self.hierarchy_for(&draft) {
             return self.staged(&hierarchy, draft, sequence, checked, Engine::submit_transfer);

@@ -46,9 +46,7 @@ impl Stores {
         unsafe {
             to.copy_from_nonoverlapping(from, head);
             if head < len {
-                for at in (head..tail).step_by(CACHE_LINE) {
-                    stream_line(from.add(at), to.add(at));
-                }
+                stream_lines(from.add(head), to.add(head), tail - head);
                 self.finish();
                 to.add(tail).copy_from_nonoverlapping(from.add(tail), len - tail);
             }
@@ -56,24 +54,29 @@ impl Stores {
     }
 }
 
-/// Copies a cache line with streaming stores, where the CPU has them.
+/// Copies whole cache lines with streaming stores, where the CPU has wide ones.
 ///
 /// # Safety
 ///
 /// As for [`Stores::copy`]. `to` is aligned, and is not touched again before [`Stores::finish`].
-#[inline(always)]
-unsafe fn stream_line(from: *const u8, to: *mut u8) {
+unsafe fn stream_lines(from: *const u8, to: *mut u8, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for at in (0..CACHE_LINE).step_by(16) {
-        use std::arch::x86_64::{_mm_loadu_si128, _mm_stream_si128};
-
-        // SAFETY: the caller's promise. Every x86-64 CPU has the instructions.
-        unsafe { _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.add(at).cast())) }
+    if is_x86_feature_detected!("avx") {
+        // SAFETY: the caller's promise, and the CPU has the instructions.
+        return unsafe { stream_with_avx(from, to, len) };
     }
-    #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: the caller's promise.
-    unsafe {
-        to.copy_from_nonoverlapping(from, CACHE_LINE)
+    unsafe { to.copy_from_nonoverlapping(from, len) }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn stream_with_avx(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
+
+    for at in (0..len / 32).map(|vector| vector * 32) {
+        // SAFETY: the promise of `stream_lines`.
+        unsafe { _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())) }
     }
 }
 

@@ -178,14 +178,20 @@ impl Engine {
         })
     }
 
-    /// Tries the short cut, in a group that has only shared memory, and says whether `post` has
-    /// succeeded. If not, nothing has happened to it.
+    /// Like [`rush`](Self::rush), for a send or a receive.
     #[inline]
-    pub(crate) fn rush_transfer(&self, post: &Post<'_>) -> bool {
+    pub(crate) fn rush_transfer(&self, post: &Post<'_>) -> Option<impl FnOnce(Request) + use<'_>> {
         let mut guard = self.shared.lock();
-        let is_done = guard.state.rush_transfer(post, self.patience);
-        MutexGuard::unlock_fair(guard);
-        is_done
+        if guard.state.rush_transfer(post, self.patience) {
+            MutexGuard::unlock_fair(guard);
+            return None;
+        }
+        let mut locked = Locked { engine: self, guard: Some(guard), flags: TOUCHED };
+        Some(move |request| {
+            locked.wake_up();
+            locked.state.push_transfer(request, Ok(()));
+            locked.state.step();
+        })
     }
 
     /// Queues a send or a receive, or with an error keeps the place of a refused one.

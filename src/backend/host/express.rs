@@ -39,6 +39,14 @@ pub(crate) struct Post<'a> {
     pub(crate) data: Region,
 }
 
+impl Post<'_> {
+    /// A longer message would keep the caller for more than a few microseconds.
+    #[inline]
+    pub(crate) fn suits(bytes: usize) -> bool {
+        bytes <= 128 << 10
+    }
+}
+
 impl Express<'_> {
     /// Whether the greetings carry all of the data, and none of it is lent.
     #[inline]

@@ -19,6 +19,7 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 
+use self::express::HeadStart;
 use super::context::{Context, KEPT_ROOM, Outcome, Ticket};
 use super::peer::Absence;
 use super::wire::{Header, Purpose};
@@ -132,8 +133,9 @@ pub(super) struct Mailbox {
     credit: usize,
     /// Credit that the peer has earned back and not been told of.
     owed: usize,
-    /// Holds the body of the frame that is being handled.
+    /// Holds the body of the frame that is being handled, out of the peer's reach.
     spare: Vec<u8>,
+    head_start: Option<HeadStart>,
 }
 
 impl Mailbox {
@@ -154,6 +156,7 @@ impl Mailbox {
             credit: CREDIT,
             owed: 0,
             spare: Vec::new(),
+            head_start: None,
         }
     }
 
@@ -187,6 +190,10 @@ impl Mailbox {
     }
 
     pub(super) fn push(&mut self, ticket: Ticket, cx: &mut Context) -> Result<()> {
+        if let Some(start) = self.head_start.take() {
+            self.resume(ticket, start, cx);
+            return Ok(());
+        }
         cx.reach(self.peer);
         let transfer = Transfer { ticket, stage: Stage::Waiting, done: 0, cancelled: false };
         let (tag, sequence) = transfer.place();
@@ -453,19 +460,32 @@ impl Mailbox {
                 }
                 spent += BURST / 2;
             } else {
-                let mut body = std::mem::take(&mut self.spare);
-                let is_here = self.lane(cx).take_bytes(&mut body);
-                if is_here {
-                    self.handle(header, &body, cx)?;
-                }
-                self.spare = body;
-                if !is_here {
+                if !self.receive_whole(header, cx)? {
                     break;
                 }
                 spent += 1;
             }
         }
         Ok(spent > 0)
+    }
+
+    /// Handles a frame that is no piece, and returns whether all of it was here.
+    fn receive_whole(&mut self, header: Header, cx: &mut Context) -> Result<bool> {
+        let lane = self.lane(cx);
+        if !lane.can_lend() {
+            let Some(opened) = lane.open() else { return Ok(false) };
+            // SAFETY: the body is in this side's own buffer, and `handle` does not touch the lane.
+            self.handle(header, unsafe { opened.body.as_slice() }, cx)?;
+            let _ = self.lane(cx).consume();
+            return Ok(true);
+        }
+        let mut body = std::mem::take(&mut self.spare);
+        let is_here = lane.take_bytes(&mut body);
+        if is_here {
+            self.handle(header, &body, cx)?;
+        }
+        self.spare = body;
+        Ok(is_here)
     }
 
     fn handle(&mut self, header: Header, body: &[u8], cx: &mut Context) -> Result<()> {

@@ -60,7 +60,7 @@ pub struct Route {
 impl Route {
     /// Any send on a route may meet any receive, so all are equally long.
     pub fn count(self) -> usize {
-        [3, 3000, 70_000][self.tag as usize]
+        [3, 3000, 70_000, 9000][self.tag as usize]
     }
 }
 
@@ -120,7 +120,7 @@ fn draw_collective(size: usize, rng: &mut Rng) -> Collective {
 impl Route {
     fn draw(size: usize, rng: &mut Rng) -> Self {
         let from = rng.usize(..size);
-        Self { from, to: (from + rng.usize(1..size)) % size, tag: rng.u32(..3) }
+        Self { from, to: (from + rng.usize(1..size)) % size, tag: rng.u32(..4) }
     }
 }
 
