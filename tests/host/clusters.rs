@@ -8,7 +8,7 @@ use std::{io, thread};
 use async_ccl::half::f16;
 use async_ccl::{Device, Group, ReduceOp, Store, Transport};
 use suite::Target;
-use suite::common::hosts::{Hosts, in_namespace};
+use suite::common::hosts::{Hosts, in_namespace, shell};
 use suite::common::memory::{Memory, Origin};
 use suite::common::process::{Parent, Program};
 use suite::common::ranks::{self, Layout, Mode, Wire};
@@ -166,5 +166,23 @@ fn a_chosen_interface_carries_the_data() {
         assert_eq!(hosts.shell(1, "ss -Htn state established dst 10.8.0.1").lines().count(), 3);
         ranks.iter().for_each(|rank| rank.tell("go"));
         ranks.iter_mut().for_each(|rank| rank.finish());
+    });
+}
+
+/// Ranks that all wait to finish sending a piece must go on receiving.
+#[test]
+#[ignore = "needs unshare, iproute2 and user namespaces"]
+fn pieces_get_through_sockets_that_are_smaller() {
+    in_namespace(|| {
+        shell("ip link set lo mtu 1500");
+        for buffers in ["tcp_wmem", "tcp_rmem"] {
+            std::fs::write(format!("/proc/sys/net/ipv4/{buffers}"), "4096 32768 32768").unwrap();
+        }
+        let layouts = [2, 3].map(|size| Layout::host(size, Wire::Tcp, Mode::Threads));
+        ranks::run(&layouts, async |world| {
+            let memory = Memory::new(world, Origin::Either);
+            suite::collectives::megabytes_match_the_reference(world, &memory).await;
+            suite::messages::megabytes_cross_in_both_directions(world, &memory).await;
+        });
     });
 }

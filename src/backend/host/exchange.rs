@@ -346,6 +346,8 @@ impl Exchange {
     fn take(&mut self, op: Entered<'_>, cx: &mut Context) -> Result<bool> {
         if op.plan.sends_first() && self.others().any(|peer| self.partners[peer].sent <= self.taken)
         {
+            // A socket may have room for less than a piece, and the peer be waiting for the same.
+            self.others().for_each(|peer| _ = self.lane(peer, cx).has_body());
             return Ok(false);
         }
         let own = op.region(op.plan.takes(self.taken, self.own));
