@@ -148,7 +148,7 @@ fn an_unmatched_send_or_receive_names_its_peer() {
         let mut data = filled(1, LARGE);
         let send = ranks[0].send(&data, 1, 4).deadline(MOMENT);
         let error = blames(ErrorKind::DeadlineExceeded, &[1], send.synchronize());
-        assert_mentions(error, &["send #1 (300000 x u32, to rank 1, tag 4) passed its 20ms"]);
+        assert_mentions(error, &["send #1 (600000 x u32, to rank 1, tag 4) passed its 20ms"]);
         fails_with(ErrorKind::DeadlineExceeded, ranks[1].recv(&mut data, 0, 5).synchronize());
     });
     in_process(|[mut alone]| {

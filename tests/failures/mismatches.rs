@@ -22,7 +22,7 @@ fn zeros<T: Element>(len: usize) -> Buffer<T> {
 const CASES: &[Case] = &[
     (
         |group, data, odd| if odd { group.broadcast(data, 0) } else { group.all_reduce(data, Sum) },
-        &["all_reduce #2 (300000 x u32, Sum)", "broadcast #2 (300000 x u32, root 0)"],
+        &["all_reduce #2 (600000 x u32, Sum)", "broadcast #2 (600000 x u32, root 0)"],
     ),
     (
         |group, data, odd| if odd { group.barrier() } else { group.all_reduce(data, Sum) },
@@ -40,7 +40,7 @@ const CASES: &[Case] = &[
             true => group.broadcast(&mut zeros::<i32>(LARGE), 1),
             false => group.broadcast(data, 1),
         },
-        &["300000 x i32", "300000 x u32"],
+        &["600000 x i32", "600000 x u32"],
     ),
     // The same number of bytes.
     (
@@ -69,16 +69,16 @@ const CASES: &[Case] = &[
     // Counts that select different algorithms.
     (
         |group, data, odd| group.all_reduce(data.slice_mut(..either(odd, LARGE, 1)), Sum),
-        &["(300000 x u32", "(1 x u32"],
+        &["(600000 x u32", "(1 x u32"],
     ),
     (
         |group, data, odd| group.all_reduce(data.slice_mut(..either(odd, 1, LARGE)), Sum),
-        &["(300000 x u32", "(1 x u32"],
+        &["(600000 x u32", "(1 x u32"],
     ),
     // The first frames are alike.
     (
         |group, data, odd| group.broadcast(data.slice_mut(either(odd, 1, 0)..), 0),
-        &["(299999 x u32", "(300000 x u32"],
+        &["(599999 x u32", "(600000 x u32"],
     ),
     (
         |group, data, odd| {

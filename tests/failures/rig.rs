@@ -19,9 +19,9 @@ use crate::common::{Gate, MOMENT, PATIENCE, fails_with, in_parallel};
 /// A deadline that is meant to pass. It leaves live ranks a second to answer the roll call.
 pub const SOON: Duration = Duration::from_secs(2);
 
-/// Elements that go in one frame, and elements that take many.
+/// Elements that go in one frame, and elements that take several to each peer, on TCP too.
 pub const SMALL: usize = 5;
-pub const LARGE: usize = 300_000;
+pub const LARGE: usize = 600_000;
 
 /// What memory is overwritten with, once it is free.
 pub const POISON: u32 = 0xdead_beef;

@@ -107,7 +107,7 @@ fn teams_that_differ_from_each_other_write_nothing() {
         });
         for (work, data) in works.iter().zip(&mut data) {
             let error = fails_with(ErrorKind::Mismatch, work.synchronize()).to_string();
-            assert!(error.contains("(5 x u32") && error.contains("(300000 x u32"), "{error}");
+            assert!(error.contains("(5 x u32") && error.contains("(600000 x u32"), "{error}");
             assert_untouched(data, ErrorKind::Mismatch, 1);
         }
     });
