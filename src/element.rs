@@ -80,7 +80,8 @@ impl ElementType {
 
 /// How a reduction combines the ranks' elements.
 ///
-/// On the host every rank gets the same bits. `f16` and `bf16` accumulate in `f32` and round once.
+/// On the host every rank gets the same bits. `f16` and `bf16` accumulate in `f32` and round once
+/// for each team: up to 8 ranks on one host are one team.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ReduceOp {

@@ -48,7 +48,7 @@ pub enum ErrorKind {
     Unsupported,
     /// A launched closure panicked or returned an error.
     LaunchFailed,
-    /// An accelerator's driver or library reported an error: see [`Error::vendor_code`].
+    /// An accelerator's driver or library, or MPI, reported an error: see [`Error::vendor_code`].
     DeviceFailed,
 }
 

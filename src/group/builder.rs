@@ -27,6 +27,7 @@ const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(30);
 const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(3);
 const TOKEN_VARIABLE: &str = "ASYNC_CCL_TOKEN";
 const CLUSTER_VARIABLE: &str = "ASYNC_CCL_CLUSTER";
+const SPIN_VARIABLE: &str = "ASYNC_CCL_SPIN";
 const TRANSPORT_VARIABLE: &str = "ASYNC_CCL_TRANSPORT";
 
 /// Configures a [`Group`] and says how its ranks find each other.
@@ -70,6 +71,7 @@ pub(super) struct Settings {
     pub(super) deadline: Duration,
     pub(super) recovery_wait: Duration,
     pub(super) silence_limit: Duration,
+    pub(super) spins: bool,
     pub(super) token: Token,
     transport: Transport,
     cluster: Option<u32>,
@@ -323,6 +325,7 @@ impl GroupBuilder {
             deadline,
             recovery_wait,
             silence_limit,
+            spins: spins_from_env()?,
             token,
             transport,
             cluster,
@@ -339,6 +342,15 @@ fn transport_from_env() -> Result<Transport> {
         text => {
             text.parse().map_err(|cause| Error::invalid(format!("{TRANSPORT_VARIABLE}: {cause}")))
         }
+    }
+}
+
+fn spins_from_env() -> Result<bool> {
+    let text = std::env::var_os(SPIN_VARIABLE).unwrap_or_default();
+    match &*text.to_string_lossy().trim().to_ascii_lowercase() {
+        "" | "1" | "yes" | "on" | "true" => Ok(true),
+        "0" | "no" | "off" | "false" => Ok(false),
+        text => Err(Error::invalid(format!("{SPIN_VARIABLE} is `{text}`, but must be 0 or 1"))),
     }
 }
 

@@ -75,6 +75,7 @@ pub(super) struct Roster {
     seat: Option<Seat>,
     token: Token,
     silence_limit: Duration,
+    spins: bool,
     /// Where further links are made, once the first have been, if any are missing.
     porch: Option<Porch>,
 }
@@ -98,6 +99,7 @@ impl Roster {
             seat: tree.map(|tree| tree.seat(rank)),
             token: settings.token.clone(),
             silence_limit: settings.silence_limit,
+            spins: settings.spins,
             porch: None,
         })
     }
@@ -131,8 +133,8 @@ impl Roster {
     }
 
     pub(super) fn start(self, links: Vec<Option<Result<Link, Absence>>>) -> Result<Membership> {
-        let Self { id, rank, layout, cards, seat, silence_limit, porch, .. } = self;
-        let charter = Charter { id: id.0, rank, layout, cards: &cards, seat, silence_limit };
+        let Self { id, rank, layout, cards, seat, silence_limit, spins, porch, .. } = self;
+        let charter = Charter { id: id.0, rank, layout, cards: &cards, seat, silence_limit, spins };
         Ok(Membership {
             is_sparse: porch.is_some(),
             engine: Engine::start(charter, links, porch)?,

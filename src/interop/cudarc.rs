@@ -68,16 +68,26 @@ impl Stream {
 impl<T: Element + DeviceRepr> Buffer<T> {
     /// Adopts GPU memory of cudarc, without a copy. Work on the buffer comes after what is queued
     /// on the slice's own stream, and after its other uses that cudarc has tracked.
+    ///
+    /// # Errors
+    ///
+    /// If that stream is capturing a graph. The memory cannot be freed then, and is leaked.
     pub fn from_cuda_slice(mut slice: CudaSlice<T>) -> Result<Self> {
         let (stream, len) = (slice.stream().clone(), slice.len());
         let device = Device::of_cuda_stream(&stream)?;
         let accelerator = device.require_accelerator("a CUDA slice")?;
         let _selected = accelerator.select()?;
+        let handle = StreamHandle(Handle(stream.cu_stream().cast()));
+        // SAFETY: the stream is alive.
+        if let Err(cause) = unsafe { accelerator.runtime.check_stream(handle) } {
+            // Its free would be queued on that stream.
+            std::mem::forget(slice);
+            return Err(cause);
+        }
         let (address, _) = slice.device_ptr_mut(&stream);
         // SAFETY: the slice owns the memory, and its earlier uses are waited for next.
         let buffer = unsafe { Self::from_raw(&device, address as *mut T, len, slice) }?;
 
-        let handle = StreamHandle(Handle(stream.cu_stream().cast()));
         // SAFETY: the owner is the stream itself.
         let stream = unsafe { OwnedStream::wrap(accelerator, handle, Box::new(stream)) };
         Queue::follow(stream, Slice::from(&buffer).0.claim(Mode::Write));
@@ -94,11 +104,12 @@ impl<T: Element + DeviceRepr> Buffer<T> {
     pub async fn into_cuda_slice(self) -> Result<CudaSlice<T>> {
         let (device, len) = (self.device().clone(), self.len());
         let context = device.cuda_context()?.clone();
+        let accelerator = device.require_accelerator("a CUDA slice")?;
         let region = self.settled(Mode::Write).await?;
+        accelerator.check_no_stray_copy()?;
         // What a stuck device has yet to read stays where it is.
         let owner =
             (!self.storage.has_straggling_reader()).then(|| self.storage.take_owner()).flatten();
-        let accelerator = device.require_accelerator("a CUDA slice")?;
         let owner = match owner.and_then(Accelerator::give_back).map(|owner| owner.downcast()) {
             Some(Ok(adopted)) => return Ok(*adopted),
             other => other.and_then(Result::err).map(|owner| accelerator.keep(owner)),

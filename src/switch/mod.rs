@@ -41,7 +41,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 /// let switch = Switch::serve("127.0.0.1:0", "a long random secret")?;
 /// let ranks = [0, 1].map(|rank| {
 ///     let builder = Group::builder().cluster(rank as u32).token("a long random secret");
-///     let builder = builder.switch([switch.local_addr()], rank, 2);
+///     let builder = builder.switch([switch.server_addr()], rank, 2);
 ///     std::thread::spawn(move || {
 ///         let (mut world, mut count) = (builder.blocking_join(&Device::host())?, [1u32]);
 ///         world.blocking_all_reduce(&mut count, ReduceOp::Sum).map(|()| count)
@@ -103,7 +103,7 @@ impl Switch {
     }
 
     /// The address that it serves on, with the port that it really has.
-    pub fn local_addr(&self) -> SocketAddr {
+    pub fn server_addr(&self) -> SocketAddr {
         self.address
     }
 }
@@ -223,7 +223,7 @@ mod tests {
     #[test]
     fn ranks_that_disagree_on_the_group_are_never_joined() {
         let switch = Switch::serve("127.0.0.1:0", "token").unwrap();
-        let relay = Arc::new(Relay { address: switch.local_addr(), token: Token::new("token") });
+        let relay = Arc::new(Relay { address: switch.server_addr(), token: Token::new("token") });
         let connect = |groups: [u128; 2], patience: [u64; 2]| {
             let [first, second] = [0, 1].map(|cluster| {
                 let listener = Listener::bind(None, Transport::Tcp, Location::Host, Some(cluster));

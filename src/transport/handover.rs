@@ -16,7 +16,11 @@ const MAX_FILES: usize = 2;
 
 /// Memory is shared only with processes of this user.
 pub(super) fn check_user(stream: &UnixStream) -> io::Result<()> {
-    if stream.peer_cred()?.uid() == rustix::process::geteuid().as_raw() {
+    check_user_is(stream, rustix::process::geteuid().as_raw())
+}
+
+fn check_user_is(stream: &UnixStream, user: libc::uid_t) -> io::Result<()> {
+    if stream.peer_cred()?.uid() == user {
         Ok(())
     } else {
         Err(io::Error::other("the peer belongs to another user"))
@@ -56,4 +60,18 @@ pub(super) async fn receive_files<const N: usize>(stream: &UnixStream) -> io::Re
         files.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))
     };
     stream.async_io(Interest::READABLE, receive).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_peer_of_the_same_user_is_accepted() {
+        let _runtime = crate::runtime::handle().unwrap().enter();
+        let (stream, _peer) = UnixStream::pair().unwrap();
+        check_user(&stream).unwrap();
+        let other = rustix::process::geteuid().as_raw() ^ 1;
+        assert!(check_user_is(&stream, other).unwrap_err().to_string().contains("another user"));
+    }
 }

@@ -166,3 +166,13 @@ fn a_communicator_is_adopted_and_lent() {
         eventually(|| simulator::count("communicators", ALL) == 0);
     });
 }
+
+#[test]
+fn a_slice_whose_stream_is_capturing_is_refused() {
+    simulated(|| {
+        let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+        let slice = stream.alloc_zeros::<f32>(4).unwrap();
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
+        fails_with(ErrorKind::Unsupported, Buffer::from_cuda_slice(slice));
+    });
+}

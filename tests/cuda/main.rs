@@ -1,5 +1,6 @@
 //! The CUDA back end, on the simulator.
 
+mod faults;
 mod interop;
 mod loading;
 mod nccl;

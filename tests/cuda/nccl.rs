@@ -159,3 +159,43 @@ fn the_kernels_of_two_groups_run_in_the_order_of_their_calls() {
         })
     });
 }
+
+/// NCCL's ranks in one process use each other's buffers directly.
+#[test]
+fn memory_is_held_until_every_rank_in_the_process_has_stopped() {
+    CUDA.simulate(|| {
+        let mut groups = CUDA.local::<2>();
+        assert_sum(&mut groups);
+        let mut sums = groups.each_ref().map(|it| it.device().zeros::<f32>(8).unwrap());
+        simulator::block_calls("background", 1);
+        let works = [0, 1].map(|rank| groups[rank].all_reduce(&mut sums[rank], ReduceOp::Sum));
+        eventually(|| {
+            ["blocked_calls", "collectives"].map(|it| simulator::count(it, ALL)) == [1, 1]
+        });
+
+        // One rank's abort waits for its launch, and the other's ends its kernel.
+        groups[0].abort_handle().abort("enough");
+        for work in works {
+            fails_with(ErrorKind::Cancelled, work.synchronize());
+        }
+        eventually(|| simulator::count("collectives", ALL) == 0);
+        for sum in &mut sums {
+            fails_with(ErrorKind::Cancelled, sum.blocking_clear_failure());
+        }
+
+        simulator::release_calls();
+        eventually(|| sums.iter_mut().all(|sum| sum.blocking_clear_failure().is_ok()));
+    });
+}
+
+#[test]
+fn memory_is_held_for_good_if_a_launch_fails_and_its_abort_too() {
+    CUDA.simulate(|| {
+        let [mut group] = CUDA.local::<1>();
+        simulator::fail_calls("ncclAllReduce", 1, 3);
+        simulator::fail_calls("ncclCommAbort", 1, 3);
+        let (work, mut sum) = sum_ones(&mut group);
+        fails_with(ErrorKind::DeviceFailed, work.synchronize());
+        fails_with(ErrorKind::DeviceFailed, sum.blocking_clear_failure());
+    });
+}

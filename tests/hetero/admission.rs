@@ -60,7 +60,7 @@ fn endpoints_are_tried_in_order_and_each_obstacle_is_named() {
             stream.write_all(b"HTTP/1.1 400 Bad Request\r\n").ok();
             io::copy(&mut stream, &mut io::sink()).ok();
         });
-        let list = [stranger, theirs.local_addr(), ours.local_addr()];
+        let list = [stranger, theirs.server_addr(), ours.server_addr()];
         assert_sum(&mut join(&list, &format!(" {TOKEN}\r\n")).unwrap());
 
         let error = fails_with(ErrorKind::InvalidArgument, join(&list[..2], TOKEN));
@@ -81,7 +81,7 @@ fn endpoints_are_tried_in_order_and_each_obstacle_is_named() {
 fn the_token_is_never_sent_and_a_recording_opens_nothing() {
     watch_blocking(|| {
         let switch = Switch::serve("127.0.0.1:0", TOKEN).unwrap();
-        let (address, (record, recordings)) = (switch.local_addr(), mpsc::channel());
+        let (address, (record, recordings)) = (switch.server_addr(), mpsc::channel());
         let tap = mock(move |rank| {
             let switch = TcpStream::connect(address).unwrap();
             let pass = |mut from: &TcpStream, mut to: &TcpStream| {
@@ -123,7 +123,7 @@ fn the_token_is_never_sent_and_a_recording_opens_nothing() {
 fn strangers_are_dropped_and_delay_nobody() {
     watch_blocking(|| {
         let switch = Switch::serve_at_most("127.0.0.1:0", TOKEN, 32).unwrap();
-        let address = switch.local_addr();
+        let address = switch.server_addr();
         assert_eq!(answer_to(address, b"GET / HTTP/1.1\r\n\r\n"), b"");
         let silent = Vec::from_iter((0..100).map(|_| TcpStream::connect(address).unwrap()));
         assert_sum(&mut join(&[address], TOKEN).unwrap());
@@ -135,12 +135,12 @@ fn strangers_are_dropped_and_delay_nobody() {
 fn a_full_switch_says_so() {
     watch_blocking(|| {
         let switch = Switch::serve_at_most("127.0.0.1:0", TOKEN, 1).unwrap();
-        let error = fails_with(ErrorKind::Unavailable, join(&[switch.local_addr()], TOKEN));
+        let error = fails_with(ErrorKind::Unavailable, join(&[switch.server_addr()], TOKEN));
         assert_mentions(error, &["limit of connections"]);
 
         // Here there is room to meet, but not to make the links.
         let switch = Switch::serve_at_most("127.0.0.1:0", TOKEN, 3).unwrap();
-        let error = fails_with(ErrorKind::Unavailable, join(&[switch.local_addr()], TOKEN));
+        let error = fails_with(ErrorKind::Unavailable, join(&[switch.server_addr()], TOKEN));
         assert_mentions(error, &["limit of connections"]);
     });
 }
@@ -150,7 +150,7 @@ fn versions_refuse_each_other() {
     watch_blocking(|| {
         let greeting = |magic: &[u8]| [magic, &999u16.to_le_bytes(), &[7; 16]].concat();
         let switch = Switch::serve("127.0.0.1:0", TOKEN).unwrap();
-        let answer = answer_to(switch.local_addr(), &greeting(b"ACCLRANK"));
+        let answer = answer_to(switch.server_addr(), &greeting(b"ACCLRANK"));
         assert_eq!((answer.len(), &answer[..10]), (GREETING, &b"ACCLSWCH\x01\x00"[..]));
 
         let newer = mock(move |mut stream| {

@@ -25,9 +25,9 @@ fn the_devices_decide_the_layout() {
     target().run(&[layout!("chcch", Shm, OneThread)], async |world, _| {
         assert_eq!(world.clusters(), [vec![0, 2, 3], vec![1, 4]]);
         let place = [(0, 0), (1, 0), (0, 1), (0, 2), (1, 1)][world.rank()];
-        assert_eq!((world.cluster(), world.cluster_rank()), place);
+        assert_eq!((world.cluster_index(), world.cluster_rank()), place);
 
-        let mut own = world.split(world.cluster() as u32, 0).await.unwrap();
+        let mut own = world.split(world.cluster_index() as u32, 0).await.unwrap();
         assert_eq!((own.clusters().len(), own.cluster_rank()), (1, place.1));
         assert_eq!(own.backend(), ["nccl", "host"][place.0]);
         own.barrier().await.unwrap();
@@ -130,7 +130,7 @@ fn chunks_are_pipelined_within_bounded_memory() {
 #[test]
 fn a_vendors_own_group_shares_the_device_in_program_order() {
     target().run(&[layout!("cch", Shm, Processes)], async |world, _| {
-        let mut own = world.split(world.cluster() as u32, 0).await.unwrap();
+        let mut own = world.split(world.cluster_index() as u32, 0).await.unwrap();
         let mut twin = world.duplicate().await.unwrap();
         let slow = Device::host().stream().unwrap();
         if world.rank() == 1 {

@@ -79,7 +79,7 @@ fn all_vendors_give_the_reference_results_and_report_a_killed_leader() {
             assert_eq!(world.rank(), parent.rank());
             match_the_reference(&mut world).await;
             let twin = world.duplicate().await.unwrap();
-            parent.say(world.cluster());
+            parent.say(world.cluster_index());
             parent.say(connections());
             parent.hear();
             drop(twin);
@@ -152,9 +152,9 @@ fn the_death_of_the_switch_is_an_error_on_every_rank_and_one_side_at_most_goes_o
         parent.hear();
         let error =
             fails_with(ErrorKind::PeerLost, early.unwrap_or_else(|| sum_ones(&mut world).0).await);
-        assert!(error.ranks().iter().all(|&rank| rank / 2 != world.cluster()), "{error}");
+        assert!(error.ranks().iter().all(|&rank| rank / 2 != world.cluster_index()), "{error}");
         assert_mentions(error, &["cannot be reached", "switch"]);
-        match world.cluster() {
+        match world.cluster_index() {
             0 => recover_and_sum(&mut world, 2).await,
             _ => drop(fails_with(ErrorKind::Unavailable, world.recover().await)),
         }

@@ -2,9 +2,9 @@
 
 use std::io;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use futures::channel::{mpsc, oneshot};
@@ -33,16 +33,12 @@ const STEPS_PER_LOOK: u32 = 16;
 
 /// How long to look for progress before sleeping. Waking a sleeper takes 50 to 100 µs, and ranks
 /// that spin for less than that keep sending each other to sleep.
-static SPIN: LazyLock<Duration> = LazyLock::new(|| match std::env::var("ASYNC_CCL_SPIN") {
-    Ok(value) if matches!(&*value.trim().to_ascii_lowercase(), "0" | "no" | "off" | "false") => {
-        Duration::ZERO
-    }
-    _ => Duration::from_micros(250),
-});
+const SPIN: Duration = Duration::from_micros(250);
 
 /// One rank's end of a host group.
 pub(crate) struct Engine {
-    id: u128,
+    /// The group's, on all its ranks.
+    pub(crate) id: u128,
     rank: usize,
     shared: Mutex<Shared>,
     pub(super) duty: Duty,
@@ -61,6 +57,7 @@ struct Shared {
     state: State,
     /// Since when no step has achieved anything.
     idle_since: Option<Instant>,
+    spins: bool,
     /// Whether the driver will be woken by anything that would let a step achieve something.
     is_armed: bool,
     on_flushed: Option<oneshot::Sender<()>>,
@@ -88,13 +85,15 @@ pub(crate) struct Charter<'a> {
     /// The rank's place in the tree, unless the group is one team.
     pub(crate) seat: Option<Seat>,
     pub(crate) silence_limit: Duration,
+    /// Whether a wait spins before it sleeps.
+    pub(crate) spins: bool,
 }
 
 impl Engine {
     /// Starts a group on `links`, which are indexed by rank. `porch` makes those that are missing
     /// when they are first needed. This runs on the crate's runtime.
     pub(crate) fn start(
-        Charter { id, rank, layout, cards, seat, silence_limit }: Charter<'_>,
+        Charter { id, rank, layout, cards, seat, silence_limit, spins }: Charter<'_>,
         links: Vec<Option<Result<Link, Absence>>>,
         porch: Option<Porch>,
     ) -> Result<Arc<Self>> {
@@ -116,6 +115,7 @@ impl Engine {
             shared: Mutex::new(Shared {
                 state,
                 idle_since: None,
+                spins,
                 is_armed: false,
                 on_flushed: None,
                 on_ended: None,
@@ -125,7 +125,7 @@ impl Engine {
             driver,
             is_crowded,
             has_siblings,
-            patience: if is_crowded || has_siblings || SPIN.is_zero() { 0 } else { PATIENCE },
+            patience: if is_crowded || has_siblings || !spins { 0 } else { PATIENCE },
         });
         engine.driver.adopt(engine.clone());
         if let Some(porch) = porch {
@@ -436,7 +436,7 @@ impl Shared {
     }
 
     fn may_spin(&mut self, now: Instant) -> bool {
-        now - *self.idle_since.get_or_insert(now) < *SPIN
+        now - *self.idle_since.get_or_insert(now) < SPIN && self.spins
     }
 }
 

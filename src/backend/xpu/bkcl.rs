@@ -152,10 +152,8 @@ impl Library for Bkcl {
             return Err(Error::blaming(ErrorKind::Mismatch, [0, rank], message));
         }
         let open = self.init(UniqueId(*id), rank, size)?;
-        match Trial::confirm(self, open.context, rank, size) {
+        match Trial::run(self, open.context, rank, size)?.confirm(self) {
             Ok(()) => Ok(open),
-            // After an error of the device, it is not known that the trial's work has ended.
-            Err(error) if error.kind() == ErrorKind::DeviceFailed => Err(error),
             Err(error) => {
                 let _ = open.release();
                 Err(error)
@@ -178,7 +176,7 @@ impl Library for Bkcl {
                 )));
             }
         }
-        Trial::confirm(self, raw, rank, size)?;
+        Trial::run(self, raw, rank, size)?.confirm(self)?;
         Ok(self.open(raw))
     }
 }

@@ -11,9 +11,9 @@ use crate::launch::{self, Job};
 
 /// Start a program once per rank on this host
 ///
-/// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT, and
-/// each line of its output is labelled with its rank. When a rank fails, the others are stopped,
-/// and the exit status is that of the first to fail.
+/// Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT and
+/// ASYNC_CCL_TOKEN, and each line of its output is labelled with its rank. When a rank fails, the
+/// others are stopped, and the exit status is that of the first to fail.
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// How many ranks to start, up to 4096

@@ -49,7 +49,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
     };
     let limit = args.max_connections.min(raise_descriptor_limit());
     let switch = Switch::serve_at_most(args.listen.trim(), &token, limit)?;
-    writeln!(io::stdout(), "listening on {} for up to {limit} connections", switch.local_addr())?;
+    writeln!(io::stdout(), "listening on {} for up to {limit} connections", switch.server_addr())?;
     loop {
         thread::park();
     }

@@ -27,7 +27,7 @@ use crate::sched::{Access, Work};
 /// });
 /// let [_a, _b, last] = ranks.map(|rank| rank.join().unwrap().unwrap());
 /// assert_eq!(last.clusters(), [vec![1], vec![0, 2]]);
-/// assert_eq!((last.cluster(), last.cluster_rank(), last.backend()), (1, 1, "hetero"));
+/// assert_eq!((last.cluster_index(), last.cluster_rank(), last.backend()), (1, 1, "hetero"));
 /// # Ok::<(), async_ccl::Error>(())
 /// ```
 impl Group {
@@ -39,7 +39,7 @@ impl Group {
     }
 
     /// Which of the [`clusters`](Self::clusters) this rank is in.
-    pub fn cluster(&self) -> usize {
+    pub fn cluster_index(&self) -> usize {
         self.membership.clusters.place(self.rank()).0
     }
 

@@ -19,7 +19,8 @@ impl Group {
     /// It uses only sends and receives, so that the group's collectives count from 1.
     pub(in crate::group) async fn attach_hierarchy(&mut self) -> Result<()> {
         let (clusters, rank) = (self.membership.clusters.clone(), self.rank());
-        let own = Some(clusters.members()[self.cluster()].clone()).filter(|ranks| ranks.len() > 1);
+        let own =
+            Some(clusters.members()[self.cluster_index()].clone()).filter(|ranks| ranks.len() > 1);
         let leaders = (self.cluster_rank() == 0).then(|| clusters.leaders());
         let cluster = own.map(|members| self.form(members, true)).transpose()?;
         let leaders = leaders.map(|members| self.form(members, false)).transpose()?;

@@ -44,10 +44,9 @@ impl Trial {
         Ok(accepted)
     }
 
-    /// Checks all that is on offer, together with the context's other ranks.
-    pub(super) fn confirm(bkcl: &Bkcl, context: Context, rank: usize, size: usize) -> Result<()> {
-        let (Self(results), Bkcl { source, numbering, .. }) =
-            (Self::run(bkcl, context, rank, size)?, bkcl);
+    /// Fails unless every question was answered right.
+    pub(super) fn confirm(self, Bkcl { source, numbering, .. }: &Bkcl) -> Result<()> {
+        let Self(results) = self;
         let advice = format!("{source} gives {numbering}. Use the header of the installed BKCL");
         let wrong = results.iter().filter(|(_, result)| matches!(result, Ok(false)));
         let wrong = Vec::from_iter(wrong.map(|(question, _)| question.to_string())).join(", ");
@@ -68,8 +67,11 @@ impl Trial {
         })
     }
 
-    /// After an error the stream may not have drained, so it and the memory are leaked.
-    fn run(bkcl: &Bkcl, context: Context, rank: usize, size: usize) -> Result<Self> {
+    /// Asks about all that is on offer, together with the context's other ranks.
+    ///
+    /// After an error the stream may not have drained. So it and the memory are leaked, and the
+    /// context must be too.
+    pub(super) fn run(bkcl: &Bkcl, context: Context, rank: usize, size: usize) -> Result<Self> {
         let Bkcl { api, runtime, numbering, native, .. } = bkcl;
         let reductions = native.iter().map(|&(element, op)| Question::AllReduce(element, op));
         let questions = Vec::from_iter([Question::Broadcast].into_iter().chain(reductions));

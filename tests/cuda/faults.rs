@@ -1,0 +1,36 @@
+//! Calls to the driver that fail while the device goes on.
+
+use async_ccl::ErrorKind;
+use suite::common::{MOMENT, fails_with};
+use suite::simulator::{self, ALL};
+
+use crate::CUDA;
+
+#[test]
+fn a_copy_that_fails_and_is_seen_to_end_does_no_harm() {
+    CUDA.simulate(|| {
+        let data = (CUDA.device)(0).upload(&[1u8; 8]).unwrap();
+        simulator::fail_calls("cuEventRecord", 1, 3);
+        fails_with(ErrorKind::DeviceFailed, data.blocking_to_vec());
+        assert_eq!(data.blocking_to_vec().unwrap(), [1; 8]);
+    });
+}
+
+#[test]
+fn a_copy_that_is_not_seen_to_end_takes_the_device_out_of_use() {
+    CUDA.simulate(|| {
+        let device = (CUDA.device)(0);
+        let [data, mut other] = [1u8, 2].map(|value| device.upload(&[value; 8]).unwrap());
+        let (stream, before) = (device.stream().unwrap(), simulator::count("allocations", ALL));
+        simulator::hold_device(ALL);
+        simulator::fail_calls("cuEventRecord", 2, 3);
+        fails_with(ErrorKind::DeviceFailed, data.blocking_to_vec());
+
+        fails_with(ErrorKind::DeviceFailed, other.blocking_to_vec());
+        fails_with(ErrorKind::DeviceFailed, stream.fill(&mut other, 3).synchronize());
+        drop(data);
+        simulator::release_device(ALL);
+        std::thread::sleep(MOMENT);
+        assert_eq!(simulator::count("allocations", ALL), before);
+    });
+}
