@@ -1,7 +1,6 @@
 //! The one thread per process that moves engines forward when nobody polls them.
 
-use std::io;
-use std::os::unix::net::UnixDatagram;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -31,7 +30,8 @@ pub(super) enum Bell {
 /// The way to reach the driver thread.
 pub(super) struct Driver {
     newcomers: Mutex<Vec<Arc<Engine>>>,
-    bell: UnixDatagram,
+    bell: PipeWriter,
+    ear: PipeReader,
 }
 
 impl Driver {
@@ -51,12 +51,11 @@ impl Driver {
     }
 
     fn start() -> io::Result<Arc<Self>> {
-        let (bell, ear) = UnixDatagram::pair()?;
-        bell.set_nonblocking(true)?;
-        ear.set_nonblocking(true)?;
-        let driver = Arc::new(Self { newcomers: Mutex::default(), bell });
+        let (ear, bell) = io::pipe()?;
+        rustix::io::ioctl_fionbio(&bell, true)?;
+        let driver = Arc::new(Self { newcomers: Mutex::default(), bell, ear });
         let shared = driver.clone();
-        std::thread::Builder::new().name("ccl-progress".into()).spawn(move || shared.run(&ear))?;
+        std::thread::Builder::new().name("ccl-progress".into()).spawn(move || shared.run())?;
         Ok(driver)
     }
 
@@ -72,11 +71,11 @@ impl Driver {
     }
 
     pub(super) fn ring(&self, bell: Bell) {
-        // If the socket is full, the driver has been woken already.
-        let _ = self.bell.send(&[bell as u8]);
+        // If the pipe is full, the driver has been woken already.
+        let _ = (&self.bell).write(&[bell as u8]);
     }
 
-    fn run(&self, ear: &UnixDatagram) -> ! {
+    fn run(&self) -> ! {
         let mut charges = Vec::<Charge>::new();
         let (mut woken, mut polled) = (false, Instant::now());
         loop {
@@ -96,7 +95,7 @@ impl Driver {
             woken = false;
             let slice = if charges.len() == 1 { LONE_SLICE } else { SLICE };
             if fastest == Pace::Rest || now - polled >= slice {
-                woken = sleep(ear, &mut charges);
+                woken = sleep(&self.ear, &mut charges);
                 polled = Instant::now();
             }
         }
@@ -104,7 +103,7 @@ impl Driver {
 }
 
 /// Sleeps until a charge needs attention, and says whether the bell rang.
-fn sleep(ear: &UnixDatagram, charges: &mut [Charge]) -> bool {
+fn sleep(mut ear: &PipeReader, charges: &mut [Charge]) -> bool {
     let sockets = charges.iter().flat_map(|charge| charge.watch.sockets());
     let mut fds = Vec::from_iter(sockets.map(|(socket, flags)| PollFd::new(socket, *flags)));
     fds.push(PollFd::new(ear, PollFlags::IN));
@@ -130,11 +129,10 @@ fn sleep(ear: &UnixDatagram, charges: &mut [Charge]) -> bool {
     }
     let rang = ready.next() == Some(true);
     if rang {
-        let (mut bell, mut is_loud) = ([0], false);
-        while ear.recv(&mut bell).is_ok() {
-            is_loud |= bell == [Bell::Loud as u8];
-        }
-        if !is_loud {
+        let mut bells = [Bell::Soft as u8; 256];
+        // There is something to read, and what is left only cuts the next sleep short.
+        let _ = ear.read(&mut bells);
+        if !bells.contains(&(Bell::Loud as u8)) {
             std::thread::yield_now();
         }
     }

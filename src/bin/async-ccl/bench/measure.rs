@@ -24,9 +24,9 @@ const MIN_CALLS: usize = 100;
 const ENOUGH_CALLS: usize = 2_000;
 const MAX_CALLS: usize = 100_000;
 const PATIENCE_SECONDS: f64 = 2.0;
-/// Also the length of the running median.
-const OVERLAP_WARM_UP: usize = 11;
-const OVERLAP_ROUNDS: usize = 31;
+/// After each of these, the computing is scaled to the all-reduce's time.
+const CALIBRATION_ROUNDS: [usize; 2] = [3, 3];
+const OVERLAP_ROUNDS: usize = 15;
 
 pub struct Stopwatch {
     /// `None` unless the group takes buffers of the host.
@@ -152,41 +152,48 @@ impl Stopwatch {
         self.slowest(world, start.elapsed()).await
     }
 
-    /// Times an all-reduce beside computing that lasts about as long.
-    ///
-    /// The three measurements take turns, so that a drift in the machine's speed hits them alike.
-    ///
-    /// The computing follows that drift by a running median. Were it to follow each round, its own
-    /// scatter would count as communication that was not hidden.
+    /// Times an all-reduce beside computing that lasts about as long, step for step as the peers'
+    /// benchmarks do.
     pub async fn overlap<T: Sample>(
         &mut self,
         world: &mut Group,
         case: &mut Case<T>,
         compute: &mut Compute,
     ) -> Result<Overlap> {
-        const TURNS: [(bool, bool); 3] = [(true, false), (false, true), (true, true)];
-        let recent =
-            |all: &[f64]| median(all[all.len().saturating_sub(OVERLAP_WARM_UP)..].to_vec());
-        let (mut times, mut speeds) = (TURNS.map(|_| Vec::new()), Vec::new());
         let mut amount = 2e6;
-        for round in 0..OVERLAP_WARM_UP + OVERLAP_ROUNDS {
+        for rounds in CALIBRATION_ROUNDS {
+            let alone = self.take_turns(world, case, compute, amount as u64, rounds).await?;
+            amount *= alone.communicate / alone.compute;
+        }
+        self.take_turns(world, case, compute, amount as u64, OVERLAP_ROUNDS).await
+    }
+
+    /// The three measurements take turns, so that a drift in the machine's speed hits them alike.
+    async fn take_turns<T: Sample>(
+        &mut self,
+        world: &mut Group,
+        case: &mut Case<T>,
+        compute: &mut Compute,
+        amount: u64,
+        rounds: usize,
+    ) -> Result<Overlap> {
+        const TURNS: [(bool, bool); 3] = [(true, false), (false, true), (true, true)];
+        let mut times = TURNS.map(|_| Vec::new());
+        for _ in 0..rounds {
             for ((communicates, computes), times) in TURNS.into_iter().zip(&mut times) {
                 world.barrier().await?;
                 let start = Instant::now();
                 let work = communicates.then(|| case.start_all_reduce(world));
                 if computes {
-                    compute.run(amount as u64).await?;
+                    compute.run(amount).await?;
                 }
                 if let Some(work) = work {
                     work.await?;
                 }
                 times.push(self.slowest(world, start.elapsed()).await?);
             }
-            speeds.push(amount / times[1][round]);
-            amount = recent(&speeds) * recent(&times[0]);
         }
-        let [communicate, compute, both] =
-            times.map(|mut times| median(times.split_off(OVERLAP_WARM_UP)));
+        let [communicate, compute, both] = times.map(median);
         Ok(Overlap { communicate, compute, both })
     }
 
