@@ -205,6 +205,7 @@ impl<T: Element> Buffer<T> {
     /// Overwriting that range fails too; a new buffer is the way on.
     pub async fn clear_failure(&mut self) -> Result<Contents> {
         self.storage.quiesce(Mode::Write).await;
+        self.device.accelerator().map_or(Ok(()), Accelerator::check_no_stray_copy)?;
         self.storage.clear_marks()
     }
 

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::range_map::RangeMap;
 use crate::error::{Error, Result};
@@ -32,21 +33,31 @@ pub(crate) trait Straggler: Send + Sync {
 pub(crate) struct Damage {
     contents: Contents,
     stragglers: Vec<Arc<dyn Straggler>>,
+    /// An overwrite that a device was given before this may have come before the last write.
+    unordered_until: Option<Instant>,
 }
 
 impl Damage {
-    pub(crate) const NONE: Self = Self { contents: Contents::Intact, stragglers: Vec::new() };
-    pub(crate) const DONE: Self = Self { contents: Contents::Undefined, stragglers: Vec::new() };
+    pub(crate) const NONE: Self =
+        Self { contents: Contents::Intact, stragglers: Vec::new(), unordered_until: None };
+    pub(crate) const DONE: Self =
+        Self { contents: Contents::Undefined, stragglers: Vec::new(), unordered_until: None };
 
     /// The ranges can be neither overwritten, cleared nor freed while any of these may write.
     pub(crate) fn ongoing(stragglers: Vec<Arc<dyn Straggler>>) -> Self {
-        Self { contents: Contents::Undefined, stragglers }
+        Self { stragglers, ..Self::DONE }
+    }
+
+    /// Like [`ongoing`](Self::ongoing), for a writer that work on the device has not waited for.
+    pub(crate) fn unordered(straggler: Arc<dyn Straggler>) -> Self {
+        Self { unordered_until: Some(Instant::now()), ..Self::ongoing(vec![straggler]) }
     }
 
     fn add(&mut self, more: &Self) {
         if more.contents == Contents::Undefined {
             self.contents = more.contents;
         }
+        self.unordered_until = self.unordered_until.max(more.unordered_until);
         self.stragglers.retain(|straggler| straggler.may_write());
         self.stragglers.extend_from_slice(&more.stragglers);
     }
@@ -108,6 +119,12 @@ impl Marks {
         }
         let is_held = |mark: &&Mark| mark.damage.stragglers.iter().any(|one| one.may_write());
         self.within(bytes).find(is_held).map_or(Ok(()), |mark| Err(mark.cause.clone()))
+    }
+
+    /// Fails if an overwrite of `bytes` that a device was given at `launched` may not have been last.
+    pub(super) fn check_order(&self, bytes: Range<usize>, launched: Instant) -> Result<()> {
+        let is_later = |mark: &&Mark| mark.damage.unordered_until >= Some(launched);
+        self.within(bytes).find(is_later).map_or(Ok(()), |mark| Err(mark.cause.clone()))
     }
 
     /// Marks `bytes`. Where there is a mark already, its cause stands.

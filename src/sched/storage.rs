@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -295,6 +296,14 @@ impl Access {
     /// Whether a device may start on the range before the task is ready.
     pub(crate) fn check_stragglers(&self) -> Result<()> {
         self.storage.check(self.bytes.clone(), Mode::Write)
+    }
+
+    /// Whether what a device was given at `launched` came after every failed write to the range.
+    pub(super) fn check_order(&self, launched: Instant) -> Result<()> {
+        match self.may_be_marked() && !self.bytes.is_empty() {
+            true => self.storage.marks.lock().check_order(self.bytes.clone(), launched),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn may_be_marked(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The right, and the duty, to run one operation.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::node::Dependents;
 use super::{Accesses, Damage, Executor, Node, Order, Work};
@@ -116,9 +117,15 @@ impl Task {
         release(self.retire(result, &Damage::DONE));
     }
 
+    /// Whether the writes of a ready task, which a device was given at `launched`, were the last.
+    pub(crate) fn check_order(&self, launched: Instant) -> Result<()> {
+        self.accesses.iter().try_for_each(|access| access.check_order(launched))
+    }
+
     /// Ends a task that a device has run ahead of its turn. It succeeds if its inputs prove good.
-    pub(crate) fn land(self, result: Result<()>) {
-        self.park(|task| task.check_inputs().and(result), Damage::DONE);
+    pub(crate) fn land(self, launched: Instant, result: Result<()>) {
+        let check = move |task: &Self| task.check_inputs().and(task.check_order(launched));
+        self.park(move |task| check(task).and(result), Damage::DONE);
     }
 
     /// Ends a task that may not be ready. The error is reported at once, and the task retires in

@@ -28,6 +28,7 @@ fn a_copy_that_is_not_seen_to_end_takes_the_device_out_of_use() {
 
         fails_with(ErrorKind::DeviceFailed, other.blocking_to_vec());
         fails_with(ErrorKind::DeviceFailed, stream.fill(&mut other, 3).synchronize());
+        fails_with(ErrorKind::DeviceFailed, other.blocking_clear_failure());
         drop(data);
         simulator::release_device(ALL);
         std::thread::sleep(MOMENT);

@@ -189,6 +189,35 @@ fn memory_is_held_until_every_rank_in_the_process_has_stopped() {
 }
 
 #[test]
+fn an_overwrite_that_ran_ahead_of_another_ranks_abort_fails() {
+    CUDA.simulate(|| {
+        let mut groups = CUDA.local::<2>();
+        assert_sum(&mut groups);
+        let device = groups[0].device().clone();
+        let [mut sum, mut unrelated] = [0; 2].map(|_| device.zeros::<f32>(8).unwrap());
+        let mut theirs = groups[1].device().zeros::<f32>(8).unwrap();
+        let stream = device.stream().unwrap();
+        stream.as_raw().unwrap();
+        simulator::hold_device(ALL);
+        groups[1].all_reduce(&mut theirs, ReduceOp::Sum);
+        groups[0].all_reduce(&mut sum, ReduceOp::Sum);
+        let fills = [1.0, 2.0].map(|value| stream.fill(&mut sum, value));
+        let last = stream.fill(&mut unrelated, 3.0);
+        last.block(&stream).unwrap();
+
+        groups[0].abort_handle().abort("enough");
+        eventually(|| simulator::calls("ncclCommAbort") == 2);
+        simulator::release_device(ALL);
+        for fill in fills {
+            fails_with(ErrorKind::Cancelled, fill.synchronize());
+        }
+        last.synchronize().unwrap();
+        eventually(|| stream.fill(&mut sum, 4.0).synchronize().is_ok());
+        assert_eq!(sum.blocking_to_vec().unwrap(), [4.0; 8]);
+    });
+}
+
+#[test]
 fn memory_is_held_for_good_if_a_launch_fails_and_its_abort_too() {
     CUDA.simulate(|| {
         let [mut group] = CUDA.local::<1>();
